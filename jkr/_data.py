@@ -1,0 +1,94 @@
+"""Training rows and queries as compiled code sees them, made safe to compute on.
+
+Traced values cannot raise. So bad values are swapped for harmless ones before any arithmetic,
+which keeps the other results and their gradients clean, and are turned to NaN at the end.
+"""
+
+import dataclasses
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jkr._jax import along, finite_rows, nan_unless, pytree, ratio, static
+from jkr.metrics import Metric
+
+T = TypeVar("T")
+
+
+@pytree
+class Data:
+    """Training rows. The user's X is `X + origin`, and their y is `y + level`."""
+
+    X: Array  # (n, d), or (n, *point) under a user's metric
+    y: Array  # (n, k)
+    weights: Array  # (n,)
+    groups: Array | None  # (n,), codes below n
+    metric: Metric
+    origin: Array
+    level: Array  # (k,)
+    point: tuple[int, ...] = static()
+    output: tuple[int, ...] = static()
+    valid: Array | bool = True
+
+    def cleaned(self) -> "Data":
+        """Absent and bad rows become copies of a good one, and the largest weight becomes 1."""
+        finite = finite_rows(self.X) & finite_rows(self.y) & jnp.isfinite(self.weights)
+        usable = finite & (self.weights > 0)
+        first = jnp.argmax(usable)
+
+        def patched(array: Array) -> Array:
+            stand_in = jnp.nan_to_num(lax.stop_gradient(array[first]))
+            return jnp.where(along(usable, array), array, stand_in)
+
+        X, y, weights = patched(self.X), patched(self.y), jnp.where(usable, self.weights, 0)
+        valid = usable.any() & (usable | (self.weights == 0)).all()
+        valid &= jnp.isfinite(self.metric.distance(X[0], X[0]))
+        shift = lax.stop_gradient(jnp.clip(0, y.min(0), y.max(0)))
+        weights = ratio(weights, lax.stop_gradient(weights.max()))
+        return dataclasses.replace(
+            self, X=X, y=y - shift, level=self.level + shift, weights=weights, valid=valid
+        )
+
+    @property
+    def size(self) -> Array:
+        """The number of rows of non-zero weight."""
+        return (self.weights > 0).sum().astype(float)
+
+    def average(self, values: Array) -> Array:
+        """The weighted mean over the rows."""
+        return ratio((along(self.weights, values) * values).sum(0), self.weights.sum())
+
+    def checked(self, results: T) -> T:
+        """Makes every float NaN if the data were bad; by a product, so gradients are NaN too."""
+        factor = jnp.where(self.valid, 1, np.nan)
+        return jax.tree.map(lambda a: a * factor if a.dtype.kind == "f" else a, results)
+
+    def outputs(self, values: Array) -> Array:
+        """Gives the last axis the shape of a row of the user's y."""
+        return values.reshape(*values.shape[:-1], *self.output)
+
+
+@pytree
+class Queries:
+    """Queries with their batch axes flattened."""
+
+    points: Array  # (m, *X.shape[1:])
+    batch: tuple[int, ...] = static()
+    valid: Array | bool = True  # (m,)
+
+    def cleaned(self, data: Data, good: Array | bool = True) -> "Queries":
+        """Queries that are not finite, or not `good`, become a copy of a row."""
+        valid = finite_rows(self.points) & good
+        points = jnp.where(along(valid, self.points), self.points, lax.stop_gradient(data.X[0]))
+        return Queries(points.astype(data.X.dtype), self.batch, valid)
+
+    def checked(self, data: Data, results: T) -> T:
+        """Puts NaN in the results that a bad query or bad data touched."""
+        return nan_unless(jnp.asarray(self.valid), data.checked(results))
+
+    def batched(self, results: T) -> T:
+        """Restores the user's batch axes."""
+        return jax.tree.map(lambda leaf: leaf.reshape(self.batch + leaf.shape[1:]), results)

@@ -1,0 +1,1 @@
+"""All that is hot: tiled passes over pairs, neighbour search and the local solve."""

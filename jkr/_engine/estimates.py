@@ -1,0 +1,126 @@
+"""Kernel estimates over all pairs: at one bandwidth for each query, or along a path of them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jkr._data import Data
+from jkr._engine.balls import ball_sums
+from jkr._engine.pairs import LeftOut, View, over_pairs
+from jkr._engine.solve import fit_polynomial, terms
+from jkr._jax import ratio, root
+from jkr.kernels import Kernel
+from jkr.metrics import Linear
+
+MAX_FLOATS = 2**29  # in any one array: 2 GB of float32
+
+
+class Estimate(NamedTuple):
+    """All there is to know at a query. XLA computes only the fields that a caller keeps."""
+
+    mean: Array  # (k,), about `data.level`
+    slope: Array  # (d, k)
+    stderr: Array  # (k,)
+    mass: Array
+    effective_neighbors: Array
+    empty: Array
+    smoother: Array  # (n,)
+
+
+def estimate(
+    data: Data,
+    queries: Array,
+    h: Array,
+    kernel: Kernel,
+    degree: int,
+    fields: tuple[str, ...],
+    left_out: LeftOut | None = None,
+) -> dict[str, Array]:
+    """The named `fields` of `Estimate` at each query, with its own bandwidth in `h`."""
+
+    def on_query(view: View, h: Array) -> dict[str, Array]:
+        result = _at(data, view, h, kernel, degree)
+        return {name: getattr(result, name) for name in fields}
+
+    width = _width(data, degree, "stderr" in fields)
+    gaussian_h = h if kernel.name == "gaussian" else None
+    return over_pairs(on_query, data, queries, h, left_out=left_out, gaussian_h=gaussian_h, width=width)
+
+
+def path(
+    data: Data,
+    queries: Array,
+    bandwidths: Array,
+    kernel: Kernel,
+    degree: int,
+    left_out: LeftOut | None = None,
+) -> tuple[Array, Array]:
+    """The estimates, `(m, H, k)`, and the masses, `(m, H)`. An empty ball has no mass."""
+    if kernel.name == "box" and degree == 0:
+        radii = bandwidths if left_out is None else jnp.append(bandwidths, jnp.finfo(float).max)
+        sums = ball_sums(data, queries, radii, _weighted(data), left_out)
+        overall = data.average(data.y)
+        if left_out is not None:
+            sums, overall = sums[:, :-1], ratio(sums[:, -1:, 1:], sums[:, -1:, :1], jnp.nan)
+        return ratio(sums[..., 1:], sums[..., :1], overall), sums[..., 0]
+
+    def on_query(view: View) -> tuple[Array, Array]:
+        def at(h: Array) -> tuple[Array, Array]:
+            result = _at(data, view, h, kernel, degree)
+            return result.mean, result.mass
+
+        return lax.map(jax.checkpoint(at, prevent_cse=False), bandwidths)
+
+    narrowest = jnp.full(len(queries), bandwidths.min()) if kernel.name == "gaussian" else None
+    width = _width(data, degree, False)
+    return over_pairs(on_query, data, queries, left_out=left_out, gaussian_h=narrowest, width=width)
+
+
+def _at(data: Data, view: View, h: Array, kernel: Kernel, degree: int) -> Estimate:
+    values, factor = view.weigh(kernel, h)
+    sums = values @ _weighted(data)
+    empty = sums[0] == 0
+    # An empty ball takes every row alike: the mean of y, with no slope.
+    others = data.weights if view.usable is None else data.weights * view.usable
+    overall = (1.0 * (others > 0)) @ _weighted(data)
+    sums = jnp.where(empty, overall, sums)
+    shares = jnp.where(empty, others, values * data.weights) * ratio(1, sums[0], jnp.nan)
+    offsets = _offsets(data, view) * ~empty if degree else jnp.zeros((1, 0))
+    fit = fit_polynomial(shares, offsets, data.y.T, degree)
+    scores = fit.smoother * fit.residuals
+    if data.groups is not None:
+        scores = jax.ops.segment_sum(scores.T, data.groups, len(data.y)).T
+    return Estimate(
+        mean=fit.value if degree else ratio(sums[1:], sums[0], jnp.nan),
+        slope=jax.vmap(data.metric.slope, 1, 1)(fit.slope) / view.unit if degree else fit.slope,
+        stderr=root((scores**2).sum(1)),
+        mass=jnp.where(empty, 0, sums[0] * factor),
+        effective_neighbors=jnp.where(empty, 0, 1 / (shares**2).sum()),
+        empty=empty,
+        smoother=fit.smoother,
+    )
+
+
+def _offsets(data: Data, view: View) -> Array:
+    return jax.vmap(data.metric.offsets, (None, 1), 1)(view.query, data.X.T) / view.unit
+
+
+def _weighted(data: Data) -> Array:
+    """`(n, 1 + k)`: w and w·y, which one matmul with the kernel's values sums."""
+    return data.weights[:, None] * jnp.concatenate([jnp.ones((len(data.y), 1)), data.y], 1)
+
+
+def _width(data: Data, degree: int, with_residuals: bool) -> int:
+    """About how many floats each pair holds. Refuses a polynomial that cannot fit in memory."""
+    n, k = data.y.shape
+    columns = len(data.metric.A) if isinstance(data.metric, Linear) else data.X[0].size
+    p = terms(columns, degree)
+    if p > 2048 or n * p > MAX_FLOATS:
+        raise ValueError(
+            f"degree={degree} in {columns} columns has {p:,} terms, on {n:,} rows; the limits are "
+            f"2,048 terms and {MAX_FLOATS:,} rows × terms. Lower the degree, or project the "
+            "columns with jkr.metrics.linear"
+        )
+    return 1 + p + p * p // n + (k if degree or with_residuals else 0)

@@ -1,0 +1,51 @@
+"""Which rows a row must not see when it is predicted from the others."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jkr._data import Data
+
+# Copies of a row predict it perfectly, and pull any tuning to h = 0. Yet in discrete data most
+# rows are copies, and leaving all of them out biases every prediction. Four serves both.
+COPIES = 4
+
+
+def own_labels(data: Data) -> Array:
+    """`(1, n)` labels under which a row leaves out itself, or its group."""
+    return (jnp.arange(len(data.X), dtype=jnp.int32) if data.groups is None else data.groups)[None]
+
+
+def tuning_labels(data: Data) -> Array:
+    """`(kinds, n)` labels under which a row also leaves out its exact copies, in fours."""
+    n = len(data.X)
+    rows = jnp.concatenate([_words(data.X), _words(data.y)], 1)
+    salt = mix(jnp.arange(1, rows.shape[1] + 1))
+    keys = mix(rows ^ salt).sum(1, dtype=jnp.uint32)
+    keys = jnp.where(data.weights > 0, keys, 0)
+    keys, order = lax.sort_key_val(keys, position := jnp.arange(n, dtype=jnp.int32))
+    first = lax.cummax(jnp.where(keys != jnp.roll(keys, 1), position, 0))
+    copies = jnp.zeros(n, jnp.int32).at[order].set(position - (position - first) % COPIES)
+    return copies[None] if data.groups is None else jnp.stack([copies, data.groups])
+
+
+def shuffled(weights: Array) -> Array:
+    """A fixed pseudo-random order of the rows. Absent ones come last, and do not disturb it."""
+    present = weights > 0
+    keys = jnp.where(present, mix(jnp.cumsum(present)) >> 1, np.uint32(2**32 - 1))
+    return jnp.argsort(keys).astype(jnp.int32)
+
+
+def mix(words: Array) -> Array:
+    """A bijective hash of 32-bit words (MurmurHash3's finaliser)."""
+    rounds = ((16, np.uint32(0x85EBCA6B)), (13, np.uint32(0xC2B2AE35)), (16, np.uint32(1)))
+    return functools.reduce(lambda x, r: (x ^ (x >> r[0])) * r[1], rounds, words.astype(jnp.uint32))
+
+
+def _words(array: Array) -> Array:
+    array = lax.stop_gradient(array)
+    if array.dtype.kind == "f":
+        array = lax.bitcast_convert_type(jnp.where(array == 0, 0, array), jnp.uint32)
+    return array.astype(jnp.uint32).reshape(len(array), array.size // len(array))

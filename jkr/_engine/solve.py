@@ -1,0 +1,107 @@
+"""The local polynomial of one query, by weighted Gram-Schmidt, one degree at a time.
+
+Taking the degrees in turn gives a singular fit its natural answer: two distinct rows in reach
+give a line, not one of the many parabolas through them.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jkr._jax import ratio, root
+
+
+class Polynomial(NamedTuple):
+    value: Array  # (k,), at the query
+    slope: Array  # (d, k), per offset
+    smoother: Array  # (n,): value = smoother @ y
+    residuals: Array  # (k, n)
+
+
+def terms(columns: int, degree: int) -> int:
+    """The number of coefficients, less the constant."""
+    return (0, columns, columns + columns * (columns + 1) // 2)[degree]
+
+
+def fit_polynomial(shares: Array, offsets: Array, y: Array, degree: int) -> Polynomial:
+    """Weighted least squares of `y`, `(k, n)`, on `offsets`, `(d, n)`. The `shares` sum to 1."""
+    d, eps = len(offsets), jnp.finfo(shares.dtype).eps
+    value = _mean(shares, y)
+    fit = Polynomial(value, jnp.zeros((d, len(y))), shares, y - value[:, None])
+    if degree == 0:
+        return fit
+
+    centre = _mean(shares, offsets)
+    linear = offsets - centre[:, None]
+    variances = lax.stop_gradient(_mean(shares, linear**2))
+    varies = variances > (256 * eps * centre) ** 2  # less spread than that is rounding
+    scale = varies * ratio(1, root(jnp.where(varies, variances, 0).max()))
+    linear, variances = linear * scale[:, None], variances * scale**2
+    # A block's features at the query: their values, then their derivatives in each offset.
+    linear_at = jnp.concatenate([(-centre * scale)[:, None], jnp.diag(scale)], 1)
+    fit, linear_inverse = _add_block(fit, shares, linear, linear_at, variances)
+    if degree == 1:
+        return fit
+
+    i, j = np.triu_indices(d)
+    reached = jnp.where(shares > 0, linear, 0)
+    square = reached[i] * reached[j]
+    sizes = lax.stop_gradient(_mean(shares * square, square))
+    square_at = linear_at[i] * linear_at[j, :1] + linear_at[j] * linear_at[i, :1]
+    centre = _mean(shares, square)
+    square_at = square_at.at[:, 0].set(square_at[:, 0] / 2 - centre)
+    square = square - centre[:, None]
+    explained = _gram(shares, square, linear) @ linear_inverse
+    square, square_at = square - _combine(explained, linear), square_at - explained @ linear_at
+    return _add_block(fit, shares, square, square_at, sizes)[0]
+
+
+def _add_block(
+    fit: Polynomial, shares: Array, features: Array, at_query: Array, sizes: Array
+) -> tuple[Polynomial, Array]:
+    """Extends a fit by `features`, `(p, n)`, that are orthogonal to those already in it."""
+    inverse = _pseudoinverse(_gram(shares, features, features), sizes)
+    coefficients = inverse @ _gram(shares, features, fit.residuals)
+    gain = at_query.T @ coefficients
+    leverage = _combine((inverse @ at_query[:, :1]).T, features)[0]
+    residuals = fit.residuals - _combine(coefficients.T, features)
+    smoother = fit.smoother + shares * leverage
+    return Polynomial(fit.value + gain[0], fit.slope + gain[1:], smoother, residuals), inverse
+
+
+def _pseudoinverse(gram: Array, sizes: Array) -> Array:
+    """The Moore-Penrose inverse, with rank judged against each feature's own mean square.
+
+    `jnp.linalg.pinv` judges against the largest, and would drop a column in small units.
+    """
+    tolerance = 100 * jnp.finfo(gram.dtype).eps
+    if len(gram) == 1:
+        return ratio(1, jnp.where(gram > tolerance * sizes, gram, 0))
+    scale = ratio(1, root(sizes), 1)[:, None]
+    gram = scale * gram * scale.T
+    values, vectors = jnp.linalg.eigh(lax.stop_gradient(gram))
+    flat = values < tolerance
+    inverse = jnp.linalg.inv(gram + (vectors * flat) @ vectors.T)
+    # The flat directions sort first, so they lead the QR. This form has the right gradient.
+    null = jnp.linalg.qr(jnp.where(flat, scale * (inverse @ vectors), vectors))[0] * flat
+    spread = (jnp.eye(len(gram)) - null @ null.T) * scale.T
+    return spread @ inverse @ spread.T
+
+
+def _mean(shares: Array, values: Array) -> Array:
+    return (shares * values).sum(-1)
+
+
+def _gram(shares: Array, left: Array, right: Array) -> Array:
+    if len(left) == 1 or len(right) == 1:  # a batch of thin matmuls is slower than a reduction
+        return _mean((shares * left)[:, None], right)
+    return (shares * left) @ right.T
+
+
+def _combine(coefficients: Array, features: Array) -> Array:
+    if len(features) > 8:
+        return coefficients @ features
+    return jax.tree.reduce(jnp.add, [coefficients[:, i, None] * f for i, f in enumerate(features)])

@@ -1,0 +1,56 @@
+"""Turns one query's distances into kernel values, without underflow."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jkr._engine.distances import Distances
+from jkr._jax import on_cpu
+from jkr.kernels import Kernel
+
+# Minimax for (2ᶠ − 1)/f on |f| ≤ 1/2, highest power first; relative error of 2ᶠ under 1e-7.
+_EXP2_POLYNOMIAL = (1.326472727e-3, 9.671513054e-3, 5.550733747e-2, 0.2402224208, 0.6931469776)
+_NEGLIGIBLE = -100.0  # in powers of two; products of smaller values would leave float32's range
+
+
+@jax.custom_jvp
+def _exp2(x: Array) -> Array:
+    """2ˣ for x ≤ 0. On a CPU this takes half the time of XLA's, which guards a wider range."""
+    if x.dtype != jnp.float32 or not on_cpu():
+        return jnp.exp2(x)
+    whole = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    fraction, value = x - whole, jnp.zeros_like(x)
+    for i, coefficient in enumerate(_EXP2_POLYNOMIAL):
+        value = (value + coefficient if i else coefficient) * fraction
+    # Adding 1.5·2²³ leaves the integer in the low bits, and is cheaper than a saturating cast.
+    exponent = lax.bitcast_convert_type(whole + 12582912.0, jnp.int32) << 23
+    bits = lax.bitcast_convert_type(1 + value, jnp.int32) + exponent
+    return jnp.where(x < _NEGLIGIBLE, 0, lax.bitcast_convert_type(bits, jnp.float32))
+
+
+_exp2.defjvps(lambda tangent, value, _: tangent * value * math.log(2))
+
+
+def weigh(
+    kernel: Kernel, distances: Distances, unit: Array, h: Array, usable: Array | None
+) -> tuple[Array, Array]:
+    """K(ρ/h) at each row, 0 where it is not `usable`, as values and a factor common to them all."""
+
+    def masked(values: Array, fill: float) -> Array:
+        return values if usable is None else jnp.where(usable, values, fill)
+
+    if kernel.name == "gaussian":
+        rate = jnp.minimum((unit / h) ** 2 * (0.5 / math.log(2)), jnp.finfo(h.dtype).max)
+        nearest = jnp.nan_to_num(masked(lax.stop_gradient(distances.squared), jnp.inf).min())
+        values = _exp2(masked(nearest - distances.squared, 0) * rate)
+        return masked(values, 0), jnp.exp2(-nearest * rate)
+    u = distances.plain / h
+    if kernel.in_logs:
+        logs = masked(kernel.profile(u), -jnp.inf)
+        largest = jnp.nan_to_num(lax.stop_gradient(logs).max())
+        return jnp.exp(logs - largest), jnp.exp(largest)
+    if kernel.compact:  # balls are closed, however the device rounds a division
+        u = jnp.where(distances.plain == h, 1, u)
+    return masked(kernel(u), 0), jnp.ones_like(h)

@@ -1,0 +1,213 @@
+"""Checks training rows and queries against each other, and converts them, once, on entry."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jkr._arrays import count, is_missing, is_traced, numeric, positive, require, to_float, xp
+from jkr._data import Data, Queries
+from jkr.metrics import Custom, Metric, MetricLike, as_metric, euclidean
+
+
+def rows(
+    X: Any, y: Any = None, metric: MetricLike = euclidean, weights: Any = None, groups: Any = None
+) -> Data:
+    """Training rows for a function that takes no queries."""
+    return _rows(numeric(X, "X"), _names(X), y, as_metric(metric), weights, groups, centre=True)
+
+
+def rows_and_queries(
+    X: Any, y: Any, queries: Any, metric: MetricLike, weights: Any = None, groups: Any = None
+) -> tuple[Data, Queries]:
+    """Training rows and queries, in one dtype and about one origin."""
+    names, metric = _names(X), as_metric(metric)
+    points, asked = numeric(X, "X"), numeric(by_name(queries, names), "queries")
+    if metric.discrete and asked.dtype.kind == "f" and points.dtype.kind != "f":
+        points = points.astype(float)
+    # Centring rounded queries would hide how coarse they are.
+    data = _rows(points, names, y, metric, weights, groups, centre=_is_exact(asked))
+    return data, queries_for(data, asked)
+
+
+def queries_for(data: Data, queries: Any) -> Queries:
+    """Flattens the batch axes, and moves the queries to the origin of `data`."""
+    array = numeric(queries, "queries")
+    batch = _batch_shape(array.shape, data.point, len(data.X))
+    array = array.reshape(math.prod(batch), *data.X.shape[1:])
+    if data.X.dtype.kind != "f":
+        return Queries(_codes(array, "queries"), batch)
+    origin = data.origin if is_traced(data.origin) else np.asarray(data.origin)
+    if _is_exact(array) and not is_traced(origin):
+        array = array.astype(np.float64, copy=False)
+    return Queries(to_float(array - origin), batch)
+
+
+def by_name(queries: Any, names: list[Any] | tuple[Any, ...] | None) -> Any:
+    """Puts a DataFrame of queries in the column order of X."""
+    present = _names(queries)
+    if names is None or present is None or present == list(names):
+        return queries
+    for name in names:
+        if name not in present:
+            raise ValueError(f"queries lack the column {name!r} of X; they have {present}")
+    return queries[list(names)]
+
+
+def bandwidth(h: Any, batch: tuple[int, ...]) -> Any:
+    """One bandwidth for each query, flat."""
+    array = positive(h, "h")
+    if array.shape not in ((), (1,), batch, (*batch, 1)):
+        raise ValueError(
+            f"h must be a scalar or have the queries' batch shape {batch}; got {array.shape}. "
+            "For a bandwidth in each column, pass metric=jkr.metrics.scaled(1 / h) and h=1"
+        )
+    return xp(array).broadcast_to(array.ravel(), (math.prod(batch),))
+
+
+def grid(values: Any, name: str, *, or_zero: bool = False) -> Any:
+    """Several bandwidths or radii, in any order."""
+    array = positive(values, name, or_zero=or_zero)
+    if array.ndim != 1 or array.size == 0:
+        raise ValueError(f"{name} must have shape (H,), with H at least 1; got {array.shape}")
+    return array
+
+
+def degree(value: Any, metric: Metric) -> int:
+    if count(value, "degree", 0) > 2:
+        raise ValueError(f"degree must be 0, 1 or 2; got {value}")
+    if value and not metric.has_offsets:
+        kind = type(metric).__name__.lower()
+        raise ValueError(f"degree={value} needs offsets, and a {kind} metric has none; use degree=0")
+    return int(value)
+
+
+def _rows(
+    X: Any, names: Any, y: Any, metric: Metric, weights: Any, groups: Any, *, centre: bool
+) -> Data:
+    if X.ndim == 0 or X.size == 0:
+        raise ValueError(f"X must have at least one row and one column; got shape {X.shape}")
+    n, point = len(X), X.shape[1:]
+    outputs = np.zeros((n, 0)) if y is None else numeric(y, "y")
+    if outputs.shape[:1] != (n,):
+        raise ValueError(
+            f"X and y must have the same number of rows; got shapes {X.shape} and {outputs.shape}"
+        )
+    if metric.columns() not in (None, math.prod(point)):
+        raise ValueError(f"metric is for {metric.columns()} columns, but X has shape {X.shape}")
+    weights = _weights(weights, X.shape)
+    points = X if isinstance(metric, Custom) else X.reshape(n, -1)
+    if metric.discrete and X.dtype.kind != "f":
+        points, origin = _codes(points, "X"), to_float(np.zeros(()))
+    else:
+        points, origin = _floats(points, weights, "X", names, centre and metric.shift_invariant)
+    if not is_traced(points, weights) and not metric.total:
+        metric.check(np.where((weights > 0).reshape(n, *[1] * (points.ndim - 1)), points, 1), "X")
+    values, level = _floats(outputs.reshape(n, outputs.size // n), weights, "y", _names(y), True)
+    return Data(
+        X=points,
+        y=values,
+        weights=weights,
+        groups=None if groups is None else _groups(groups, weights, X.shape),
+        metric=metric,
+        origin=origin,
+        level=level,
+        point=point,
+        output=outputs.shape[1:],
+    )
+
+
+def _names(table: Any) -> list[Any] | None:
+    return list(table.columns) if hasattr(table, "columns") else None
+
+
+def _is_exact(array: Any) -> bool:
+    """Whether `array` holds digits that the cast to float32 would round away."""
+    return not is_traced(array) and array.dtype != np.float32
+
+
+def _floats(array: Any, weights: Any, name: str, names: Any, centre: bool) -> tuple[Any, Any]:
+    """Checks the rows of non-zero weight; returns them as floats, and the shift taken off."""
+    shift = to_float(np.zeros(array.shape[1:]))
+    if is_traced(array):
+        return to_float(array), shift
+    if centre and _is_exact(array):
+        # With traced weights nobody knows yet which rows are padding.
+        known = np.ones(len(array), bool) if is_traced(weights) else weights > 0
+        array = array.astype(np.float64, copy=False)
+        shift = to_float(_least_shift(array if known.all() else array[known]))
+        array = array - shift if shift.any() else array
+    floats = to_float(array)
+    if not is_traced(weights) and not np.isfinite(floats).all():
+        flat = floats.reshape(len(floats), -1)
+        good = np.isfinite(flat) | (weights == 0)[:, None]
+        message = f"must be finite in {floats.dtype}, with no missing value"
+        if flat.shape[1] == 1 and names is None:
+            good, flat = good[:, 0], flat[:, 0]
+        require(good, flat, name, message, names)
+    return floats, shift
+
+
+def _least_shift(array: np.ndarray) -> np.ndarray:
+    """The point of each column's range nearest to 0. Subtracting it makes no entry larger."""
+    columns = np.asfortranarray(array)  # NumPy reduces slowly across short rows
+    nearest = np.clip(0, np.fmin.reduce(columns, 0), np.fmax.reduce(columns, 0))
+    return np.where(np.isfinite(to_float(nearest)), nearest, 0)
+
+
+def _codes(array: Any, name: str) -> Any:
+    """Integer points as int32, so that a − b cannot wrap around. Booleans stay as they are."""
+    if array.dtype == bool:
+        return array
+    wide = np.int64 if to_float(np.zeros(())).dtype == np.float64 else np.int32
+    codes = array.astype(wide)
+    if array.dtype.itemsize > codes.dtype.itemsize:
+        require(codes == array, array, name, "must fit in int32 under this metric, or enable x64")
+    return codes
+
+
+def _one_per_row(array: Any, name: str, shape: tuple[int, ...]) -> Any:
+    if array.shape not in (shape[:1], (shape[0], 1)):
+        raise ValueError(f"{name} must have one entry a row; got {array.shape} for X of {shape}")
+    return array.ravel()
+
+
+def _weights(weights: Any, shape: tuple[int, ...]) -> Any:
+    if weights is None:
+        return to_float(np.ones(shape[0]))
+    array = _one_per_row(positive(weights, "weights", or_zero=True), "weights", shape)
+    require(array.max() > 0, 0, "weights", "must not all be zero")
+    return array
+
+
+def _groups(groups: Any, weights: Any, shape: tuple[int, ...]) -> Any:
+    """Ids of any type as codes from 0 to n − 1."""
+    if is_traced(groups):
+        ids = _one_per_row(groups, "groups", shape)
+        return xp(ids).searchsorted(xp(ids).sort(ids), ids).astype(np.int32)
+    ids = _one_per_row(np.asarray(groups), "groups", shape)
+    known = ~missing(ids)
+    require(known | (weights == 0), ids, "groups", "must have no missing value")
+    codes = np.zeros(len(ids), np.int32)
+    codes[known] = np.unique(ids[known], return_inverse=True)[1]
+    return codes
+
+
+def missing(values: np.ndarray) -> np.ndarray:
+    """Where a flat array of any dtype holds None, NaN, NaT or pandas' NA."""
+    if values.dtype != object:
+        return values != values
+    return np.array([is_missing(value) for value in values], bool)
+
+
+def _batch_shape(shape: tuple[int, ...], point: tuple[int, ...], n: int) -> tuple[int, ...]:
+    if point == ():
+        return shape[:1] if len(shape) == 2 and shape[1] == 1 else shape
+    if shape[-len(point) :] == point:
+        return shape[: -len(point)]
+    if point == (1,) and len(shape) <= 1:
+        return shape
+    raise ValueError(
+        f"queries must end in the shape of a row of X, {point}; "
+        f"got queries of shape {shape} and X of shape {(n, *point)}"
+    )

@@ -1,0 +1,83 @@
+"""The habits that all of jkr's JAX code shares: pytrees, compilation and guarded arithmetic."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def static(**options: Any) -> Any:
+    """Marks a field of a `pytree` as part of its structure, which `jit` does not trace."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Makes a class a frozen dataclass that JAX can flatten."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a plain function; a callable that is a pytree already keeps its parameters."""
+    is_plain = jax.tree_util.treedef_is_leaf(jax.tree.structure(function))
+    is_partial = isinstance(function, jax.tree_util.Partial)
+    return jax.tree_util.Partial(function) if is_plain and not is_partial else function
+
+
+def compiled(function: F) -> F:
+    """`jax.jit` with keyword-only arguments static, and no TF32 or bfloat16 in any matmul."""
+
+    @functools.wraps(function)
+    def precise(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    return cast(F, jax.jit(precise, static_argnames=names))
+
+
+def on_cpu() -> bool:
+    """Whether to use the tile sizes and shortcuts that suit a CPU."""
+    return jax.default_backend() == "cpu"
+
+
+def root(x: ArrayLike) -> Array:
+    """The square root, with gradient 0 instead of NaN at 0. NaN passes through."""
+    zero = jnp.asarray(x) <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+
+
+def ratio(top: ArrayLike, bottom: ArrayLike, otherwise: ArrayLike = 0) -> Array:
+    """`top / bottom`, or `otherwise` where `bottom` is 0, with a finite gradient there."""
+    zero = jnp.asarray(bottom) == 0
+    return jnp.where(zero, otherwise, top / jnp.where(zero, 1, bottom))
+
+
+def along(mask: Array, array: Array) -> Array:
+    """Appends axes to `mask`, so that it lines up with the leading axes of `array`."""
+    return jnp.expand_dims(mask, range(mask.ndim, array.ndim))
+
+
+def nan_unless(good: Array, results: T) -> T:
+    """Puts NaN in the float arrays of `results` wherever `good`, on their leading axes, fails."""
+
+    def spoil(leaf: Array) -> Array:
+        is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
+        return jnp.where(along(good, leaf), leaf, jnp.nan) if is_float else leaf
+
+    return jax.tree.map(spoil, results)
+
+
+def finite_rows(array: Array) -> Array:
+    """Whether each slice along the first axis is finite throughout."""
+    return jnp.isfinite(array).all(tuple(range(1, array.ndim)))

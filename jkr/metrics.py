@@ -1,0 +1,370 @@
+"""Metrics: the distance ρ(a, b) between two points.
+
+Any function of two points that JAX can trace serves as a metric, whatever their shape. Local
+polynomials (`degree > 0`) are fitted in a metric's offsets, so they need a metric that has some.
+
+| metric | ρ(a, b) | offsets |
+|---|---|---|
+| `euclidean` | ‖a − b‖₂ | b − a |
+| `manhattan`, `chebyshev` | ‖a − b‖₁, ‖a − b‖∞ | b − a |
+| `scaled(w)`, `linear(A)` | ‖w(a − b)‖₂, ‖A(a − b)‖₂ | w(b − a), A(b − a) |
+| `periodic(periods)` | ‖a − b‖₂, each difference wrapped | wrapped |
+| `haversine` | great-circle km between (latitude, longitude) in degrees | km east and north |
+| `cosine` | 1 − cos of the angle | none |
+| `hamming` | the share of places that differ | none |
+| `gower(X, categorical)` | the mean of range-scaled gaps and of mismatches | none |
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jkr._arrays import numeric, require, xp
+from jkr._jax import as_pytree, pytree, ratio, root
+
+__all__ = [
+    "Metric",
+    "chebyshev",
+    "cosine",
+    "euclidean",
+    "gower",
+    "hamming",
+    "haversine",
+    "linear",
+    "manhattan",
+    "periodic",
+    "scaled",
+]
+
+EARTH_RADIUS_KM = 6371.0088
+
+MetricLike = Callable[[Array, Array], Array]
+
+
+class Metric:
+    """A metric as a pytree. Calling it gives the distance between two points."""
+
+    shift_invariant: ClassVar[bool] = True  # so inputs can be centred before they are rounded
+    has_offsets: ClassVar[bool] = True
+    monotone: ClassVar[bool] = True  # in one column, ρ grows with |a − b|
+    total: ClassVar[bool] = True  # finite points never give NaN
+    discrete: ClassVar[bool] = False  # integers stay integers, and rounding is not judged
+
+    def __call__(self, a: ArrayLike, b: ArrayLike) -> Array:
+        dtype = None if self.discrete else float
+        return self.distance(jnp.asarray(a, dtype).ravel(), jnp.asarray(b, dtype).ravel())
+
+    def distance(self, a: Array, b: Array) -> Array:
+        """ρ between two flat points."""
+        return root(self.squared(a, b))
+
+    def squared(self, a: Array, b: Array) -> Array:
+        """ρ². A subclass defines this or `distance`."""
+        return self.distance(a, b) ** 2
+
+    def offsets(self, a: Array, b: Array) -> Array:
+        """The coordinates of b as seen from a."""
+        return b - a
+
+    def slope(self, coefficients: Array) -> Array:
+        """Turns a slope per offset into a slope per column."""
+        return coefficients
+
+    def columns(self) -> int | None:
+        """How many columns the points must have, if that is fixed."""
+        return None
+
+    def check(self, points: Any, name: str) -> None:
+        """Raises if concrete `points` lie outside the metric's domain."""
+
+
+class Embedded(Metric):
+    """A metric that is Euclidean after a linear map, so that a matmul can give its distances."""
+
+    def embed(self, points: Array) -> Array:
+        """Applies the map to the last axis."""
+        return points
+
+    def offsets(self, a: Array, b: Array) -> Array:
+        return self.embed(b - a)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _sum_columns(term: Callable[..., Array], *vectors: Array) -> Array:
+    """Σₖ term(aₖ, bₖ, …), unrolled so that XLA fuses it and stores no pairs × columns array."""
+
+    def add(total: Array, entries: Any) -> tuple[Array, None]:
+        return total + term(*entries), None
+
+    first = term(*(v[0] for v in vectors))
+    return lax.scan(add, first, [v[1:] for v in vectors], unroll=96)[0]
+
+
+@_sum_columns.defjvp
+def _sum_columns_jvp(term: Callable[..., Array], vectors: Any, tangents: Any) -> Any:
+    # Transposing the unrolled sum would compile one reduction for each column.
+    tangent = jax.jvp(lambda *v: term(*v).sum(), vectors, tangents)[1]
+    return _sum_columns(term, *vectors), tangent
+
+
+def _gap(a: Array, b: Array) -> Array:
+    """|a − b|, with the symmetric gradient 0 at a = b."""
+    return (a - b) * jnp.sign(a - b)
+
+
+def _wrap(difference: Array, period: ArrayLike) -> Array:
+    """Into [−period/2, period/2]; a period of 0 means none."""
+    return difference - period * jnp.round(difference * ratio(1, period))
+
+
+@pytree
+class Euclidean(Embedded):
+    def squared(self, a: Array, b: Array) -> Array:
+        return _sum_columns(lambda a, b: (a - b) ** 2, a, b)
+
+
+@pytree
+class Scaled(Embedded):
+    w: Array
+
+    def squared(self, a: Array, b: Array) -> Array:
+        w = jnp.broadcast_to(self.w, a.shape)
+        return _sum_columns(lambda a, b, w: (w * (a - b)) ** 2, a, b, w)
+
+    def embed(self, points: Array) -> Array:
+        return points * self.w
+
+    def slope(self, coefficients: Array) -> Array:
+        return self.w * coefficients
+
+    def columns(self) -> int | None:
+        return self.w.size if self.w.ndim else None
+
+
+@pytree
+class Linear(Embedded):
+    A: Array
+
+    def squared(self, a: Array, b: Array) -> Array:
+        return (self.embed(a - b) ** 2).sum()
+
+    def embed(self, points: Array) -> Array:
+        return jnp.matmul(points, self.A.T, precision="highest")
+
+    def slope(self, coefficients: Array) -> Array:
+        return coefficients @ self.A
+
+    def columns(self) -> int:
+        return self.A.shape[1]
+
+
+@pytree
+class Manhattan(Metric):
+    def distance(self, a: Array, b: Array) -> Array:
+        return _sum_columns(_gap, a, b)
+
+
+@pytree
+class Chebyshev(Metric):
+    def distance(self, a: Array, b: Array) -> Array:
+        return _gap(a, b).max()
+
+
+@pytree
+class Periodic(Metric):
+    periods: Array  # 0 where a column has none
+    monotone = False
+
+    def squared(self, a: Array, b: Array) -> Array:
+        periods = jnp.broadcast_to(self.periods, a.shape)
+        return _sum_columns(lambda a, b, period: _wrap(a - b, period) ** 2, a, b, periods)
+
+    def offsets(self, a: Array, b: Array) -> Array:
+        return _wrap(b - a, self.periods)
+
+    def columns(self) -> int | None:
+        return self.periods.size if self.periods.ndim else None
+
+
+@pytree
+class Haversine(Metric):
+    shift_invariant = False
+    total = False
+
+    def distance(self, a: Array, b: Array) -> Array:
+        east, north, up = self._frame(a, b)
+        angle = jnp.arctan2(root(east**2 + north**2), up)
+        on_earth = (jnp.abs(a[0]) <= 90) & (jnp.abs(b[0]) <= 90)
+        return jnp.where(on_earth, EARTH_RADIUS_KM * angle, jnp.nan)
+
+    def offsets(self, a: Array, b: Array) -> Array:
+        east, north, up = self._frame(a, b)
+        sine = root(east**2 + north**2)
+        return EARTH_RADIUS_KM * ratio(jnp.arctan2(sine, up), sine, 1) * jnp.stack([east, north])
+
+    @staticmethod
+    def _frame(a: Array, b: Array) -> tuple[Array, Array, Array]:
+        """The unit vector of b in a's east, north and up; accurate when the two are close."""
+        rise, turn = jnp.radians(b[0] - a[0]), jnp.radians(_wrap(b[1] - a[1], 360.0))
+        here, there = jnp.radians(a[0]), jnp.radians(b[0])
+        bend = 2 * jnp.cos(there) * jnp.sin(turn / 2) ** 2
+        north, up = jnp.sin(rise) + jnp.sin(here) * bend, jnp.cos(rise) - jnp.cos(here) * bend
+        return jnp.cos(there) * jnp.sin(turn), north, up
+
+    def columns(self) -> int:
+        return 2
+
+    def check(self, points: Any, name: str) -> None:
+        message = "must hold (latitude, longitude) in degrees, with the latitude within ±90"
+        require(abs(points[:, 0]) <= 90, points, name, message)
+
+
+@pytree
+class Cosine(Metric):
+    shift_invariant = False
+    has_offsets = False
+    monotone = False
+    total = False
+
+    def distance(self, a: Array, b: Array) -> Array:
+        # Half the squared chord equals 1 − cos, and does not cancel at small angles.
+        a, b = a / jnp.abs(a).max(), b / jnp.abs(b).max()
+        return euclidean.squared(a / jnp.linalg.norm(a), b / jnp.linalg.norm(b)) / 2
+
+    def check(self, points: Any, name: str) -> None:
+        require((points != 0).any(1), points, name, "must have no zero row under cosine")
+
+
+@pytree
+class Hamming(Metric):
+    shift_invariant = False
+    has_offsets = False
+    monotone = False
+    discrete = True
+
+    def distance(self, a: Array, b: Array) -> Array:
+        # A table, since XLA may divide by multiplying, and 3/10 must equal a radius of 0.3.
+        shares = jnp.asarray(np.arange(a.size + 1) / a.size)
+        return shares[(a != b).sum()]
+
+
+@pytree
+class Gower(Metric):
+    inverse_ranges: Array
+    categorical: Array
+    has_offsets = False
+    monotone = False
+
+    def distance(self, a: Array, b: Array) -> Array:
+        def term(a: Array, b: Array, scale: Array, categorical: Array) -> Array:
+            return jnp.where(categorical, a != b, _gap(a, b) * scale)
+
+        return _sum_columns(term, a, b, self.inverse_ranges, self.categorical) / a.size
+
+    def columns(self) -> int:
+        return self.categorical.size
+
+
+@pytree
+class Custom(Metric):
+    function: MetricLike
+    shift_invariant = False
+    has_offsets = False
+    monotone = False
+    total = False
+    discrete = True
+
+    def __call__(self, a: ArrayLike, b: ArrayLike) -> Array:
+        return self.distance(jnp.asarray(a), jnp.asarray(b))
+
+    def distance(self, a: Array, b: Array) -> Array:
+        same = (a == b).all()
+        if jnp.issubdtype(a.dtype, jnp.floating):
+            # Most formulas have a NaN gradient at a = b, so they are shown another pair there.
+            a = jnp.where(same, lax.stop_gradient(a), a)
+            b = jnp.where(same, lax.stop_gradient(b) / 2 + 0.1234567, b)
+        value = jnp.asarray(self.function(a, b), float)
+        if value.size != 1:
+            raise ValueError(f"metric must return one number for two points; got {value.shape}")
+        value = value.reshape(())
+        return jnp.where(same, 0, jnp.maximum(value, 0))
+
+
+euclidean = Euclidean()
+manhattan = Manhattan()
+chebyshev = Chebyshev()
+haversine = Haversine()
+cosine = Cosine()
+hamming = Hamming()
+
+
+def _parameter(value: ArrayLike, name: str, ranks: tuple[int, ...]) -> Array:
+    array = numeric(value, name)
+    if array.ndim not in ranks:
+        raise ValueError(f"{name} must have {' or '.join(map(str, ranks))} axes; got {array.shape}")
+    require(xp(array).isfinite(array), array, name, "must be finite")
+    return jnp.asarray(array, float)
+
+
+def scaled(w: ArrayLike) -> Metric:
+    """‖w(a − b)‖, with a weight for each column. `scaled(1 / h)` gives each its own bandwidth.
+
+    Example:
+        >>> float(jkr.metrics.scaled([3, 2])([0, 0], [1, 2]))
+        5.0
+    """
+    return Scaled(_parameter(w, "w", (0, 1)))
+
+
+def linear(A: ArrayLike) -> Metric:
+    """‖A(a − b)‖, for A of shape `(k, d)`: Mahalanobis distances and projections."""
+    return Linear(_parameter(A, "A", (2,)))
+
+
+def periodic(periods: ArrayLike) -> Metric:
+    """Euclidean on wrapped differences. Give `inf` for a column that has no period.
+
+    Example:
+        >>> float(jkr.metrics.periodic(24)(23, 1))
+        2.0
+    """
+    array = numeric(periods, "periods")
+    require(array > 0, array, "periods", "must be positive")
+    where = xp(array).where
+    wrapped = where(array == np.inf, 0, where(array > 0, array, np.nan))
+    return Periodic(_parameter(wrapped, "periods", (0, 1)))
+
+
+def gower(X: ArrayLike, categorical: ArrayLike = ()) -> Metric:  # type: ignore[assignment]
+    """The mean over columns of |a − b|/range, or of a mismatch where a column is categorical.
+
+    Args:
+        X: `(n, d)` rows that give the ranges. NaN is passed over, and categories are numeric codes.
+        categorical: a `(d,)` boolean mask, or the indices of the categorical columns.
+    """
+    rows, chosen = numeric(X, "X"), numeric(categorical, "categorical")
+    rows = rows.reshape(len(rows), -1).astype(float)
+    d = rows.shape[1]
+    if chosen.dtype != bool:
+        require((-d <= chosen) & (chosen < d), chosen, "categorical", f"must index {d} columns")
+        if chosen.size > 2 and chosen.size == d:
+            is_mask = xp(chosen).isin(chosen, np.arange(2)).all()
+            require(~is_mask, chosen, "categorical", "must be booleans, or distinct indices")
+        chosen = jnp.isin(jnp.arange(d), jnp.asarray(chosen, int) % d)
+    if chosen.shape != (d,):
+        raise ValueError(f"categorical has shape {chosen.shape}, but X has shape {rows.shape}")
+    ranges = xp(rows).nanmax(rows, 0) - xp(rows).nanmin(rows, 0)
+    return Gower(ratio(1, _parameter(ranges, "X", (1,))), jnp.asarray(chosen))
+
+
+def as_metric(metric: MetricLike) -> Metric:
+    """Wraps a user's function."""
+    if not callable(metric):
+        raise TypeError(f"metric must be one of jkr.metrics or a function ρ(a, b); got {metric!r}")
+    return metric if isinstance(metric, Metric) else Custom(as_pytree(metric))

@@ -1,0 +1,275 @@
+"""The estimate at a given bandwidth. Distances are in the user's units; nothing is rescaled."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jkr import _inputs, _precision
+from jkr._data import Data, Queries
+from jkr._engine import balls, estimates, leaving
+from jkr._engine.pairs import LeftOut
+from jkr._jax import compiled, finite_rows, nan_unless
+from jkr.kernels import Kernel, KernelLike, as_kernel, gaussian
+from jkr.metrics import MetricLike, euclidean
+from jkr.status import flags
+
+
+class LocalFit(NamedTuple):
+    """The whole story of a kernel estimate, at each query.
+
+    Attributes:
+        mean: `(*batch, *output)`, the estimate.
+        slope: `(*batch, *point, *output)`, the local polynomial's gradient at the query, per unit
+            of each column (per km east and north under `haversine`). None at degree 0.
+        stderr: `(*batch, *output)`, the sandwich error √Σ(ℓᵢrᵢ)², from the smoother's weights and
+            the local residuals. It is blind to bias, and too small with few neighbours.
+        mass: `batch`, Σ wK.
+        effective_neighbors: `batch`, (Σ wK)² / Σ (wK)².
+        status: `batch`, bits of `jkr.Status`.
+    """
+
+    mean: Array
+    slope: Array | None
+    stderr: Array
+    mass: Array
+    effective_neighbors: Array
+    status: Array
+
+
+def kernel_estimate(
+    X: ArrayLike,
+    y: ArrayLike,
+    queries: ArrayLike,
+    h: ArrayLike,
+    *,
+    kernel: KernelLike = gaussian,
+    metric: MetricLike = euclidean,
+    degree: int = 0,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """The kernel estimate Σ wᵢK(ρ(x, Xᵢ)/h) yᵢ / Σ wᵢK(ρ(x, Xᵢ)/h), or a local polynomial's value.
+
+    An empty ball gives the mean of y. `local_fit` says when that happened.
+
+    Args:
+        X: `(n, *point)` training points.
+        y: `(n, *output)` their outputs.
+        queries: `(*batch, *point)`.
+        h: the bandwidth: a scalar, or one for each query.
+        kernel: one of `jkr.kernels`, or a function K(u).
+        metric: one of `jkr.metrics`, or a function ρ(a, b).
+        degree: 0, 1 or 2. Directions in which the rows in reach have no spread get no slope.
+        weights: `(n,)`, relative. A row of weight 0 is absent, whatever it holds.
+
+    Returns:
+        `(*batch, *output)`.
+
+    Example:
+        >>> x = np.arange(10.0)
+        >>> jkr.kernel_estimate(x, 2 * x + 1, [4.5, 100], h=1.0).round(3)
+        Array([10., 19.], dtype=float32)
+    """
+    data, asked = _inputs.rows_and_queries(X, y, queries, metric, weights)
+    return _one_field(data, asked, h, kernel, degree, "mean")
+
+
+def local_fit(
+    X: ArrayLike,
+    y: ArrayLike,
+    queries: ArrayLike,
+    h: ArrayLike,
+    *,
+    kernel: KernelLike = gaussian,
+    metric: MetricLike = euclidean,
+    degree: int = 0,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> LocalFit:
+    """`kernel_estimate`, with the slope, the standard error, the mass and a status.
+
+    It takes the same arguments, and `groups`: `(n,)` ids of rows whose noise is dependent, by
+    which the standard error is clustered.
+
+    Example:
+        >>> x = np.arange(10.0)
+        >>> jkr.local_fit(x, 2 * x + 1, 0.0, h=1.0, degree=1).slope.round(3)
+        Array(2., dtype=float32)
+    """
+    data, asked = _inputs.rows_and_queries(X, y, queries, metric, weights, groups)
+    h, degree = _inputs.bandwidth(h, asked.batch), _inputs.degree(degree, data.metric)
+    return _local_fit(data, asked, h, as_kernel(kernel), degree=degree)
+
+
+def kernel_path(
+    X: ArrayLike,
+    y: ArrayLike,
+    queries: ArrayLike,
+    bandwidths: ArrayLike,
+    *,
+    kernel: KernelLike = gaussian,
+    metric: MetricLike = euclidean,
+    degree: int = 0,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """`kernel_estimate` at each of `(H,)` bandwidths, in one pass: `(*batch, H, *output)`.
+
+    Example:
+        >>> jkr.kernel_path([0, 1, 2], [0, 2, 7], 0, [0.5, 1, 2], kernel=jkr.kernels.box)
+        Array([0., 1., 3.], dtype=float32)
+    """
+    data, asked = _inputs.rows_and_queries(X, y, queries, metric, weights)
+    grid, degree = _inputs.grid(bandwidths, "bandwidths"), _inputs.degree(degree, data.metric)
+    result, coarseness = _kernel_path(data, asked, grid, as_kernel(kernel), degree=degree)
+    _precision.refuse_if_lost(coarseness)
+    return result
+
+
+def ball_mass(
+    X: ArrayLike,
+    queries: ArrayLike,
+    radii: ArrayLike,
+    *,
+    metric: MetricLike = euclidean,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """μₙ(B(x, r)), the share of the rows in the closed ball of each radius: `(*batch, H)`.
+
+    Example:
+        >>> jkr.ball_mass([0, 1, 2, 3], 0, [0, 1, 5])
+        Array([0.25, 0.5 , 1.  ], dtype=float32)
+    """
+    data, asked = _inputs.rows_and_queries(X, None, queries, metric, weights)
+    result, coarseness = _ball_mass(data, asked, _inputs.grid(radii, "radii", or_zero=True))
+    _precision.refuse_if_lost(coarseness)
+    return result
+
+
+def smoother_weights(
+    X: ArrayLike,
+    queries: ArrayLike,
+    h: ArrayLike,
+    *,
+    kernel: KernelLike = gaussian,
+    metric: MetricLike = euclidean,
+    degree: int = 0,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """`(*batch, n)` weights ℓ with `kernel_estimate(X, y, ...) == ℓ @ y` for every y.
+
+    Example:
+        >>> jkr.smoother_weights([0, 1, 2], 0, 1.0, kernel=jkr.kernels.box)
+        Array([0.5, 0.5, 0. ], dtype=float32)
+    """
+    data, asked = _inputs.rows_and_queries(X, None, queries, metric, weights)
+    m, n = len(asked.points), len(data.X)
+    if m * n > estimates.MAX_FLOATS:
+        raise ValueError(
+            f"smoother_weights would return {m:,} × {n:,} numbers; the limit is "
+            f"{estimates.MAX_FLOATS:,}. Pass fewer queries at a time, or use kernel_estimate"
+        )
+    return _one_field(data, asked, h, kernel, degree, "smoother")
+
+
+def loo_estimate(
+    X: ArrayLike,
+    y: ArrayLike,
+    h: ArrayLike,
+    *,
+    kernel: KernelLike = gaussian,
+    metric: MetricLike = euclidean,
+    degree: int = 0,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> Array:
+    """`kernel_estimate` at each row from the other rows, or the other `groups`: `(n, *output)`.
+
+    A row with no other to learn from gets NaN. So does a padding row that is not finite.
+
+    Example:
+        >>> jkr.loo_estimate([0, 1, 2], [0, 2, 8], 1.0, kernel=jkr.kernels.box)
+        Array([2., 4., 2.], dtype=float32)
+    """
+    data = _inputs.rows(X, y, metric, weights, groups)
+    asked = Queries(data.X, (len(data.X),))
+    return _one_field(data, asked, h, kernel, degree, "mean", leave_out=True)
+
+
+def _one_field(
+    data: Data,
+    queries: Queries,
+    h: ArrayLike,
+    kernel: KernelLike,
+    degree: int,
+    field: str,
+    leave_out: bool = False,
+) -> Array:
+    h, degree = _inputs.bandwidth(h, queries.batch), _inputs.degree(degree, data.metric)
+    result, coarseness = _field(
+        data, queries, h, as_kernel(kernel), degree=degree, field=field, leave_out=leave_out
+    )
+    _precision.refuse_if_lost(coarseness)
+    return result
+
+
+@compiled
+def _field(
+    data: Data, queries: Queries, h: Array, kernel: Kernel, *, degree: int, field: str, leave_out: bool
+) -> tuple[Array, Array]:
+    data = data.cleaned()
+    queries, h = queries.cleaned(data, h > 0), jnp.where(h > 0, h, 1)
+    labels = leaving.own_labels(data)
+    left_out = LeftOut(labels, labels.T) if leave_out else None
+    found = estimates.estimate(data, queries.points, h, kernel, degree, (field, "empty"), left_out)
+    result = data.outputs(found[field] + data.level) if field == "mean" else found[field]
+    coarseness, worst = _precision.judge(data, queries, h, found["empty"])
+    return queries.batched(queries.checked(data, nan_unless(coarseness <= 1, result))), worst
+
+
+@compiled
+def _local_fit(data: Data, queries: Queries, h: Array, kernel: Kernel, *, degree: int) -> LocalFit:
+    heaviest, data = data.weights.max(), data.cleaned()
+    queries, h = queries.cleaned(data, h > 0), jnp.where(h > 0, h, 1)
+    fields = ("mean", "slope", "stderr", "mass", "effective_neighbors", "empty")
+    found = estimates.estimate(data, queries.points, h, kernel, degree, fields)
+    found = queries.checked(data, found)
+    coarseness, _ = _precision.judge(data, queries, h, found["empty"])
+    finite = finite_rows(found["mean"])
+    fit = LocalFit(
+        mean=data.outputs(found["mean"] + data.level),
+        slope=found["slope"].reshape(len(h), *data.point, *data.output) if degree else None,
+        stderr=data.outputs(found["stderr"]),
+        mass=found["mass"] * jax.lax.stop_gradient(heaviest),
+        effective_neighbors=found["effective_neighbors"],
+        status=flags(
+            EMPTY_BALL=finite & found["empty"],
+            NON_FINITE=~finite,
+            LOW_PRECISION=finite & (coarseness > 0.01),
+        ),
+    )
+    return queries.batched(fit)
+
+
+@compiled
+def _kernel_path(
+    data: Data, queries: Queries, bandwidths: Array, kernel: Kernel, *, degree: int
+) -> tuple[Array, Array]:
+    data = data.cleaned()
+    queries, h = queries.cleaned(data), jnp.where(bandwidths > 0, bandwidths, 1)
+    means, masses = estimates.path(data, queries.points, h, kernel, degree)
+    coarseness, worst = _precision.judge(data, queries, h, (masses == 0) & (not kernel.in_logs))
+    means = nan_unless((bandwidths > 0) & (coarseness <= 1), data.outputs(means + data.level))
+    return queries.batched(queries.checked(data, means)), worst
+
+
+@compiled
+def _ball_mass(data: Data, queries: Queries, radii: Array) -> tuple[Array, Array]:
+    data = data.cleaned()
+    queries = queries.cleaned(data)
+    shares = balls.ball_shares(data, queries.points, jnp.nan_to_num(radii))
+    # A radius of 0 asks for exact ties, which any spacing can answer.
+    coarseness, worst = _precision.judge(data, queries, jnp.where(radii > 0, radii, jnp.inf), shares == 0)
+    shares = nan_unless((radii >= 0) & (coarseness <= 1), shares)
+    return queries.batched(queries.checked(data, shares)), worst

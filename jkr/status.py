@@ -1,0 +1,34 @@
+"""Flags that say why a result should not be trusted."""
+
+import enum
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+class Status(enum.IntFlag):
+    """What went wrong at a query; 0 is good. Results hold these bits in an int32 array.
+
+    Example:
+        >>> fit = jkr.local_fit([0, 1], [3, 5], [0.0, 9.0], 0.5, kernel=jkr.kernels.box)
+        >>> [jkr.Status(int(bits)).name for bits in fit.status]
+        [None, 'EMPTY_BALL']
+    """
+
+    EMPTY_BALL = 1
+    """No row is in reach, so the estimate is the mean of y. Widen the bandwidth."""
+    NO_ADMISSIBLE = 2
+    """The rule admits no bandwidth here, so the widest was used. It needs more rows."""
+    EXTRAPOLATED = 4
+    """The query lies well away from the rows, where the data say little."""
+    NON_FINITE = 8
+    """The query, the data or an option held a bad value, and the result is NaN."""
+    LOW_PRECISION = 16
+    """Floats here are spaced wider than h/100. Centre X, pass NumPy float64, or enable x64."""
+
+
+def flags(**conditions: ArrayLike) -> Array:
+    """Packs boolean arrays, each named after a member of `Status`, into bits."""
+    bits = (jnp.where(held, Status[name].value, 0) for name, held in conditions.items())
+    return jnp.asarray(sum(bits), jnp.int32)
