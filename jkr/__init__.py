@@ -1,5 +1,35 @@
 """Kernel regression in JAX that tunes itself."""
 
-from jkr import kernels, metrics
-from jkr.smoothing import *
+from jkr import kernels, metrics, rules
+from jkr.cross_validation import cv_bandwidth
+from jkr.lepski import Rule, Selection, admissible_bandwidths, select_bandwidth, sigma_hat
+from jkr.smoothing import (
+    LocalFit,
+    ball_mass,
+    kernel_estimate,
+    kernel_path,
+    local_fit,
+    loo_estimate,
+    smoother_weights,
+)
 from jkr.status import Status
+
+__all__ = [
+    "LocalFit",
+    "Rule",
+    "Selection",
+    "Status",
+    "admissible_bandwidths",
+    "ball_mass",
+    "cv_bandwidth",
+    "kernel_estimate",
+    "kernel_path",
+    "kernels",
+    "local_fit",
+    "loo_estimate",
+    "metrics",
+    "rules",
+    "select_bandwidth",
+    "sigma_hat",
+    "smoother_weights",
+]

@@ -78,7 +78,9 @@ def degree(value: Any, metric: Metric) -> int:
         raise ValueError(f"degree must be 0, 1 or 2; got {value}")
     if value and not metric.has_offsets:
         kind = type(metric).__name__.lower()
-        raise ValueError(f"degree={value} needs offsets, and a {kind} metric has none; use degree=0")
+        raise ValueError(
+            f"degree={value} needs offsets, and a {kind} metric has none; use degree=0"
+        )
     return int(value)
 
 

@@ -44,6 +44,11 @@ def judge(data: Data, queries: Queries, h: Array, empty: Array) -> tuple[Array, 
     return jnp.where(empty, at_rows, at_query), jnp.max(at_rows, initial=0)
 
 
+def typical(data: Data) -> Array:
+    """The spacing of floats at the point of the rows' range that is nearest to 0: what an offset costs."""
+    return spacing(data, jnp.zeros_like(data.X[:1]))[1][0]
+
+
 def refuse_if_lost(worst: Any) -> None:
     """Raises if floats among the rows are spaced wider than h, when that is known."""
     if not is_traced(worst) and np.asarray(worst) > 1:

@@ -216,7 +216,14 @@ def _one_field(
 
 @compiled
 def _field(
-    data: Data, queries: Queries, h: Array, kernel: Kernel, *, degree: int, field: str, leave_out: bool
+    data: Data,
+    queries: Queries,
+    h: Array,
+    kernel: Kernel,
+    *,
+    degree: int,
+    field: str,
+    leave_out: bool,
 ) -> tuple[Array, Array]:
     data = data.cleaned()
     queries, h = queries.cleaned(data, h > 0), jnp.where(h > 0, h, 1)
@@ -270,6 +277,8 @@ def _ball_mass(data: Data, queries: Queries, radii: Array) -> tuple[Array, Array
     queries = queries.cleaned(data)
     shares = balls.ball_shares(data, queries.points, jnp.nan_to_num(radii))
     # A radius of 0 asks for exact ties, which any spacing can answer.
-    coarseness, worst = _precision.judge(data, queries, jnp.where(radii > 0, radii, jnp.inf), shares == 0)
+    coarseness, worst = _precision.judge(
+        data, queries, jnp.where(radii > 0, radii, jnp.inf), shares == 0
+    )
     shares = nan_unless((radii >= 0) & (coarseness <= 1), shares)
     return queries.batched(queries.checked(data, shares)), worst

@@ -35,12 +35,18 @@ def ball_sums(
         if view.usable is not None:
             distances = jnp.where(view.usable, distances, jnp.inf)
         lanes = jnp.array_split(distances, min(_LANES, len(distances)))
-        starts = [(jnp.arange(len(d))[:, None] * chunks + jnp.arange(n) // _CHUNK) * bins for d in lanes]
-        indices = [start + _radii_below(d, ascending) for d, start in zip(lanes, starts, strict=True)]
+        starts = [
+            (jnp.arange(len(d))[:, None] * chunks + jnp.arange(n) // _CHUNK) * bins for d in lanes
+        ]
+        indices = [
+            start + _radii_below(d, ascending) for d, start in zip(lanes, starts, strict=True)
+        ]
         sums = jnp.concatenate([scatter(index) for index in indices])
         return jnp.cumsum(sums, 1)[:, rank]
 
-    return over_tiles(on_tile, data, queries, left_out=left_out, width=max(1, k // 2, chunks * bins * k // n))
+    return over_tiles(
+        on_tile, data, queries, left_out=left_out, width=max(1, k // 2, chunks * bins * k // n)
+    )
 
 
 def ball_shares(data: Data, queries: Array, radii: Array, left_out: LeftOut | None = None) -> Array:
@@ -56,10 +62,14 @@ def _radii_below(distances: Array, radii: Array) -> Array:
         return sum((distances > radius).astype(jnp.int32) for radius in radii)
 
     def exceeds(index: Array) -> Array:
-        return distances > radii.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return distances > radii.at[index].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
 
     def by_arithmetic() -> Array:
-        nearest = jnp.fmax(jnp.fmin((distances - radii[0]) / step + 0.5, count - 1), 0).astype(jnp.int32)
+        nearest = jnp.fmax(jnp.fmin((distances - radii[0]) / step + 0.5, count - 1), 0).astype(
+            jnp.int32
+        )
         return nearest + exceeds(nearest)
 
     def by_bisection() -> Array:

@@ -46,7 +46,9 @@ def estimate(
 
     width = _width(data, degree, "stderr" in fields)
     gaussian_h = h if kernel.name == "gaussian" else None
-    return over_pairs(on_query, data, queries, h, left_out=left_out, gaussian_h=gaussian_h, width=width)
+    return over_pairs(
+        on_query, data, queries, h, left_out=left_out, gaussian_h=gaussian_h, width=width
+    )
 
 
 def path(

@@ -31,6 +31,13 @@ def tuning_labels(data: Data) -> Array:
     return copies[None] if data.groups is None else jnp.stack([copies, data.groups])
 
 
+def has_others(labels: Array, weights: Array) -> Array:
+    """Whether any row remains when each row is left out."""
+    present = (weights > 0).astype(jnp.int32)
+    sharing = jnp.stack([jnp.zeros_like(present).at[kind].add(present)[kind] for kind in labels])
+    return sharing.max(0) < present.sum()
+
+
 def shuffled(weights: Array) -> Array:
     """A fixed pseudo-random order of the rows. Absent ones come last, and do not disturb it."""
     present = weights > 0

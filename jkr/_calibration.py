@@ -1,0 +1,105 @@
+"""Takes the constants of Kpotufe and Garg's procedure from leave-one-out error."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jkr import cross_validation, lepski
+from jkr._data import Data
+from jkr._engine import estimates
+from jkr._engine.pairs import View, over_pairs
+from jkr._engine.solve import terms
+from jkr._jax import compiled, ratio, root
+from jkr.cross_validation import Probes
+from jkr.kernels import Kernel
+from jkr.lepski import Intersection, Rule
+
+_PROBES = 8192
+_WIDTH_FACTORS = 2.0 ** np.arange(-3, 6)  # κ
+_STANDARD_ERRORS = 1.0  # by which adapting must win, since it is the best of many tries
+
+
+@compiled
+def calibrate(data: Data, kernel: Kernel, *, degree: int, knots: int, inclusive: bool) -> Rule:
+    data = lax.stop_gradient(data.cleaned())
+    rows = cross_validation.probes(data, _PROBES)
+    grid = jnp.geomspace(*cross_validation.scales(data, kernel), knots)
+    noise = _noise_variances(data, rows)
+    rule = Rule(
+        bandwidths=grid,
+        variance=noise.mean(),
+        kernel=kernel,
+        metric=data.metric,
+        least_count=jnp.minimum(terms(data.X[0].size, degree) + 2, data.size / 2)
+        if degree
+        else 0.0,
+        output_scales=root(ratio(noise, noise.mean(), 1)),
+        smooth_counts=True,
+        degree=degree,
+        inclusive=inclusive,
+    )
+    means, masses = estimates.path(data, rows.X, grid, kernel, degree, rows.left_out)
+    means, counts = means.swapaxes(0, 1), lepski.as_counts(data, kernel, masses).T
+    size = ratio(1, root(data.average((data.y - data.average(data.y)) ** 2)))
+    errors = (((means - rows.y) * size) ** 2).sum(2)
+
+    def errors_by_cap(factor: Array, narrowest: Array) -> Array:
+        allowed = (grid >= narrowest)[:, None] & (counts > 0) & (counts >= rule.least_count)
+        variances = ratio(factor * rule.variance, counts, jnp.inf)
+        return _errors_by_cap(rule, means, variances, allowed, errors)
+
+    def best_cap(trial: Array) -> tuple[Array, Array]:
+        risks = rows.risk(errors_by_cap(*trial))
+        return risks.min(), knots - 1 - jnp.argmin(risks[::-1])
+
+    trials = jnp.stack(jnp.meshgrid(_WIDTH_FACTORS, grid[::2]), -1).reshape(-1, 2)
+    risks, caps = lax.map(best_cap, trials)
+    (factor, narrowest), cap = trials[jnp.argmin(risks)], caps[jnp.argmin(risks)]
+
+    single_errors = lax.map(lambda h: errors_by_cap(factor, h)[0], grid)
+    single = knots - 1 - jnp.argmin(rows.risk(single_errors)[::-1])
+    gains = single_errors[single] - errors_by_cap(factor, narrowest)[cap]
+    spread = root(rows.risk(rows.weights * (gains - rows.risk(gains)) ** 2) / rows.weights.sum())
+    adapt = rows.risk(gains) > _STANDARD_ERRORS * spread
+    return dataclasses.replace(
+        rule,
+        bandwidths=data.checked(grid),
+        variance=factor * rule.variance,
+        narrowest=jnp.where(adapt, narrowest, grid[single]),
+        widest=grid[jnp.where(adapt, cap, single)],
+    )
+
+
+def _errors_by_cap(
+    rule: Rule, means: Array, variances: Array, allowed: Array, errors: Array
+) -> Array:
+    """`(H, probes)`: each probe's error if the procedure may go no wider than each bandwidth."""
+
+    def widen(
+        state: tuple[Intersection, Array], at_h: tuple[Array, ...]
+    ) -> tuple[tuple[Intersection, Array], Array]:
+        common, qualifies = state[0].meet(rule, *at_h[:3])
+        error = jnp.where(qualifies, at_h[3], state[1])
+        return (common, error), error
+
+    index = jnp.arange(len(allowed))[:, None]
+    first = jnp.where(allowed, index, len(allowed) - 1).min(0, keepdims=True)
+    start = lepski.everything(means.shape[1:]), jnp.take_along_axis(errors, first, 0)[0]
+    return lax.scan(widen, start, (means, variances, allowed, errors))[1]
+
+
+def _noise_variances(data: Data, rows: Probes) -> Array:
+    """`(k,)`: half the mean squared difference from the nearest row that is not left out."""
+
+    def on_query(view: View, y: Array) -> Array:
+        distances = jnp.where(view.usable, view.distances.plain, jnp.inf)  # type: ignore[arg-type]
+        nearest = (distances == distances.min()) * data.weights
+        return ratio((nearest * (data.y.T - y[:, None]) ** 2).sum(1), nearest.sum())
+
+    halves = (
+        over_pairs(on_query, data, rows.X, rows.y, left_out=rows.left_out, width=data.y.shape[1])
+        / 2
+    )
+    return rows.risk(halves.T)

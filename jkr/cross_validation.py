@@ -1,0 +1,138 @@
+"""The best single bandwidth, by leave-one-out error."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jkr import _inputs, _precision
+from jkr._data import Data
+from jkr._engine import estimates, leaving
+from jkr._engine.pairs import LeftOut, View, over_pairs
+from jkr._jax import compiled, ratio
+from jkr.kernels import Kernel, KernelLike, as_kernel, gaussian
+from jkr.metrics import MetricLike, euclidean
+
+_PER_PASS = 8
+
+
+class Probes(NamedTuple):
+    """Rows that are predicted from the others, to tune on."""
+
+    X: Array
+    y: Array
+    weights: Array  # 0 for a row that has no other to learn from
+    left_out: LeftOut
+
+    def risk(self, errors: Array) -> Array:
+        """The weighted mean over the last axis."""
+        total = (jnp.where(self.weights > 0, errors, 0) * self.weights).sum(-1)
+        return ratio(total, self.weights.sum())
+
+
+def cv_bandwidth(
+    X: ArrayLike,
+    y: ArrayLike,
+    bandwidths: ArrayLike | None = None,
+    *,
+    kernel: KernelLike = gaussian,
+    metric: MetricLike = euclidean,
+    degree: int = 0,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> Array:
+    """The bandwidth with the least leave-one-out squared error, summed over the outputs.
+
+    A row is left out with its group, and with its exact copies, four at a time; copies that stayed
+    in would pull h to 0. Ties go to the widest bandwidth.
+
+    Args:
+        X: `(n, *point)` training points.
+        y: `(n, *output)` their outputs.
+        bandwidths: `(H,)` candidates. By default the search spans the data's scales, from below
+            the spacing of the rows to beyond their diameter, and then zooms in twice.
+        kernel: as in `kernel_estimate`.
+        metric: as in `kernel_estimate`.
+        degree: as in `kernel_estimate`.
+        weights: `(n,)`; they weigh the errors too.
+        groups: `(n,)` ids of rows whose noise is dependent.
+
+    Example:
+        >>> x = np.linspace(0, 6, 200)
+        >>> y = np.sin(x) + np.random.default_rng(0).normal(0, 0.3, 200)
+        >>> float(jkr.cv_bandwidth(x, y, [0.002, 0.25, 5.0]))
+        0.25
+    """
+    data = _inputs.rows(X, y, metric, weights, groups)
+    grid = None if bandwidths is None else _inputs.grid(bandwidths, "bandwidths")
+    degree = _inputs.degree(degree, data.metric)
+    h, coarseness = _cv_bandwidth(data, grid, as_kernel(kernel), degree=degree)
+    _precision.refuse_if_lost(coarseness)
+    return h
+
+
+@compiled
+def _cv_bandwidth(
+    data: Data, grid: Array | None, kernel: Kernel, *, degree: int
+) -> tuple[Array, Array]:
+    data = lax.stop_gradient(data.cleaned())
+    rows = probes(data, len(data.X))
+    if grid is None:
+        h, _ = search(data, rows, kernel, degree)
+    else:
+        h = _widest_best(grid, _risks(data, rows, jnp.where(grid > 0, grid, 1), kernel, degree))
+        h = jnp.where((grid > 0).all(), h, jnp.nan)
+    coarseness = _precision.typical(data) / h
+    return data.checked(jnp.where(coarseness <= 1, h, jnp.nan)), coarseness
+
+
+def probes(data: Data, most: int) -> Probes:
+    """Up to `most` of the cleaned rows, drawn by a fixed shuffle."""
+    labels = leaving.tuning_labels(data)
+    index = slice(None) if most >= len(data.X) else leaving.shuffled(data.weights)[:most]
+    weights = data.weights * leaving.has_others(labels, data.weights)
+    return Probes(data.X[index], data.y[index], weights[index], LeftOut(labels, labels.T[index]))
+
+
+def scales(data: Data, kernel: Kernel) -> tuple[Array, Array]:
+    """The narrowest and the widest bandwidth worth trying."""
+
+    def on_query(view: View) -> tuple[Array, Array]:
+        distances = view.distances.plain
+        return jnp.where(distances > 0, distances, jnp.inf).min(), distances.max()
+
+    index = leaving.shuffled(data.weights)[:256]
+    nearest, farthest = over_pairs(on_query, data, data.X[index])
+    spacing = jnp.nanquantile(
+        jnp.where(data.weights[index] > 0, nearest, jnp.nan), 0.25, method="lower"
+    )
+    # In many columns, a kernel with tails does best far below the distance to the nearest row.
+    low, high = spacing / (2 if kernel.compact else 8), 2 * farthest.max()
+    return jnp.where(high == 0, 1, low), jnp.where(high == 0, 2, high)
+
+
+def search(data: Data, rows: Probes, kernel: Kernel, degree: int) -> tuple[Array, Array]:
+    """The best bandwidth and its risk: two interleaved passes over all scales, then two zooms."""
+    low, high = jnp.log(jnp.stack(scales(data, kernel)))
+    step, place = (high - low) / (2 * _PER_PASS - 1), jnp.arange(_PER_PASS)
+    around = (place - _PER_PASS // 2 + (place >= _PER_PASS // 2)) / (_PER_PASS // 2 + 1)
+
+    def one_pass(best: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], None]:
+        zoom = best[0] * jnp.exp(step * around / jnp.where(i == 2, 1, _PER_PASS // 2 + 1))
+        grid = jnp.where(i < 2, jnp.exp(low + step * (2 * place + i)), zoom)
+        risks = jnp.append(_risks(data, rows, grid, kernel, degree), best[1])
+        return (_widest_best(jnp.append(grid, best[0]), risks), risks.min()), None
+
+    return lax.scan(one_pass, (jnp.exp(high), jnp.asarray(jnp.inf, high.dtype)), jnp.arange(4))[0]
+
+
+def _risks(data: Data, rows: Probes, grid: Array, kernel: Kernel, degree: int) -> Array:
+    means, _ = estimates.path(data, rows.X, grid, kernel, degree, rows.left_out)
+    size = ratio(1, jnp.abs(data.y).max(initial=0))  # or tiny outputs would underflow when squared
+    return rows.risk((((means - rows.y[:, None]) * size) ** 2).sum(2).T)
+
+
+def _widest_best(grid: Array, risks: Array) -> Array:
+    widest = jnp.where(risks == risks.min(), grid, 0).max()
+    return jnp.where(widest > 0, widest, jnp.nan)

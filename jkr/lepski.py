@@ -1,0 +1,228 @@
+"""Kpotufe and Garg's procedure (NIPS 2013, section 3): a bandwidth for each query.
+
+Widen the bandwidth while the intervals Dₕ = fₕ(x) ± √(2σ̂ₕ) have a point in common. A `Rule` from
+`jkr.rules` supplies the constants.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jkr import _inputs, _precision
+from jkr._data import Data, Queries
+from jkr._engine import estimates
+from jkr._jax import compiled, finite_rows, nan_unless, pytree, ratio, static
+from jkr.kernels import Kernel, box
+from jkr.metrics import Metric
+from jkr.status import flags
+
+
+@pytree
+class Rule:
+    """The constants of the procedure. Build one with `jkr.rules`.
+
+    With N(h) = n μₙ(B(x, h)), the variance is σ̂ₕ = `variance` / N(`variance_radius`·h). A bandwidth
+    is admissible if h ≥ `narrowest` and N(`count_radius`·h) is positive and at least `least_count`.
+
+    Attributes:
+        bandwidths: `(H,)`, ascending.
+        widest: no wider bandwidth is admissible, unless it is the first that would be.
+        output_scales: multiply the intervals' widths, for outputs with different noise.
+        smooth_counts: count rows by the kernel, as n Σ wK / Σ w, instead of in balls.
+        inclusive: whether Dₕ itself must meet the narrower intervals.
+    """
+
+    bandwidths: Array
+    variance: Array
+    kernel: Kernel
+    metric: Metric
+    weights: Array | None = None
+    narrowest: ArrayLike = 0.0
+    widest: ArrayLike = float("inf")
+    least_count: ArrayLike = 0.0
+    output_scales: ArrayLike = 1.0
+    variance_radius: float = static(default=1.0)
+    count_radius: float = static(default=1.0)
+    smooth_counts: bool = static(default=False)
+    degree: int = static(default=0)
+    inclusive: bool = static(default=False)
+
+
+class Selection(NamedTuple):
+    """The procedure's choice at each query.
+
+    Attributes:
+        mean: `(*batch, *output)`, the estimate at ĥ.
+        bandwidth: `batch`, ĥ.
+        sigma_hat: `batch`, σ̂ at ĥ.
+        status: `batch`, bits of `jkr.Status`.
+    """
+
+    mean: Array
+    bandwidth: Array
+    sigma_hat: Array
+    status: Array
+
+
+def sigma_hat(
+    X: ArrayLike, queries: ArrayLike, rule: Rule, *, weights: ArrayLike | None = None
+) -> Array:
+    """σ̂ₕ, a variance, at each of `rule.bandwidths`: `(*batch, H)`, and inf for an empty ball.
+
+    `weights` default to those that the rule was built with.
+
+    Example:
+        >>> rule = jkr.rules.plug_in([0, 1, 2, 3], [0, 0, 4, 4], knots=3)
+        >>> jkr.sigma_hat([0, 1, 2, 3], -0.5, rule).round(2)
+        Array([4.  , 2.  , 1.33], dtype=float32)
+    """
+    return _bounds_at(X, queries, rule, weights)[0]
+
+
+def admissible_bandwidths(
+    X: ArrayLike, queries: ArrayLike, rule: Rule, *, weights: ArrayLike | None = None
+) -> Array:
+    """Ĥₓ as a `(*batch, H)` mask on `rule.bandwidths`. Where σ̂ₕ is NaN, nothing is admissible.
+
+    Example:
+        >>> rule = jkr.rules.plug_in([0, 1, 2, 3], [0, 0, 4, 4], knots=3)
+        >>> jkr.admissible_bandwidths([0, 1, 2, 3], -1.5, rule)
+        Array([False,  True,  True], dtype=bool)
+    """
+    return _bounds_at(X, queries, rule, weights)[1]
+
+
+def select_bandwidth(
+    X: ArrayLike, y: ArrayLike, queries: ArrayLike, rule: Rule, *, weights: ArrayLike | None = None
+) -> Selection:
+    """ĥ = max{h ∈ Ĥₓ : the Dₕ′ with h′ ∈ Ĥₓ, h′ < h have a common point}, and the estimate there.
+
+    An inclusive rule reads h′ ≤ h. With several outputs the intervals must meet in each. If Ĥₓ is
+    empty, ĥ is the top of the grid and the status has `NO_ADMISSIBLE`.
+
+    Example:
+        >>> x = np.linspace(0, 1, 1000)
+        >>> y = (x > 0.5) + np.random.default_rng(0).normal(0, 0.1, 1000)
+        >>> chosen = jkr.select_bandwidth(x, y, [0.1, 0.49], jkr.rules.calibrated(x, y))
+        >>> bool(chosen.bandwidth[0] > 5 * chosen.bandwidth[1])
+        True
+    """
+    data, asked = _prepare(X, y, queries, rule, weights)
+    if jnp.size(rule.output_scales) not in (1, data.y.shape[1]):
+        raise ValueError(
+            f"rule is for {jnp.size(rule.output_scales)} outputs, but y has {data.output}"
+        )
+    return _select(data, asked, rule)
+
+
+class Intersection(NamedTuple):
+    """What the intervals so far have in common, in each output (the last axis)."""
+
+    low: Array
+    high: Array
+
+    def holds(self) -> Array:
+        return (self.low <= self.high).all(-1)
+
+    def meet(
+        self, rule: Rule, mean: Array, variance: Array, admissible: Array
+    ) -> tuple["Intersection", Array]:
+        """Takes in the next wider Dₕ, and says whether its h qualifies for ĥ."""
+        half_width = jnp.sqrt(2 * variance)[..., None] * rule.output_scales
+        half_width = jnp.where(admissible[..., None], half_width, jnp.inf)
+        met = Intersection(
+            jnp.maximum(self.low, mean - half_width), jnp.minimum(self.high, mean + half_width)
+        )
+        return met, admissible & (met if rule.inclusive else self).holds()
+
+
+def everything(shape: tuple[int, ...]) -> Intersection:
+    return Intersection(jnp.full(shape, -jnp.inf, float), jnp.full(shape, jnp.inf, float))
+
+
+def as_counts(data: Data, kernel: Kernel, masses: Array) -> Array:
+    """Σ wK as a number of rows: n μₙ(B) for the box."""
+    return masses * ratio(data.size, data.weights.sum() * kernel(0.0))
+
+
+def _bounds(
+    data: Data, points: Array, rule: Rule, masses: Array | None = None
+) -> tuple[Array, Array]:
+    """σ̂ₕ and Ĥₓ. `masses` are those of the rule's kernel, if they are at hand."""
+    kernel = rule.kernel if rule.smooth_counts else box
+    sums = {}
+    if masses is not None and (rule.smooth_counts or rule.kernel.name == "box"):
+        sums[1.0] = masses
+    rows = dataclasses.replace(data, y=data.y[:, :0])
+    for radius in sorted({rule.variance_radius, rule.count_radius} - set(sums)):
+        sums[radius] = estimates.path(rows, points, radius * rule.bandwidths, kernel, 0)[1]
+    variance = ratio(rule.variance, as_counts(data, kernel, sums[rule.variance_radius]), jnp.inf)
+    count = as_counts(data, kernel, sums[rule.count_radius])
+    allowed = (rule.bandwidths >= rule.narrowest) & (count > 0) & (count >= rule.least_count)
+    first = jnp.arange(len(rule.bandwidths)) == jnp.argmax(allowed, 1)[:, None]
+    return variance, allowed & ((rule.bandwidths <= rule.widest) | first)
+
+
+def _prepare(
+    X: ArrayLike, y: ArrayLike | None, queries: ArrayLike, rule: Rule, weights: ArrayLike | None
+) -> tuple[Data, Queries]:
+    if not isinstance(rule, Rule):
+        raise TypeError(f"rule must be built by jkr.rules, as in calibrated(X, y); got {rule!r}")
+    weights = rule.weights if weights is None else weights
+    return _inputs.rows_and_queries(X, y, queries, rule.metric, weights)
+
+
+def _cleaned(data: Data, queries: Queries, rule: Rule) -> tuple[Data, Queries]:
+    data = data.cleaned()
+    sound = jnp.isfinite(rule.bandwidths).all() & jnp.isfinite(rule.variance)
+    return dataclasses.replace(data, valid=data.valid & sound), queries.cleaned(data)
+
+
+def _bounds_at(
+    X: ArrayLike, queries: ArrayLike, rule: Rule, weights: ArrayLike | None
+) -> tuple[Array, Array]:
+    results, coarseness = _checked_bounds(*_prepare(X, None, queries, rule, weights), rule)
+    _precision.refuse_if_lost(coarseness)
+    return results
+
+
+@compiled
+def _checked_bounds(data: Data, queries: Queries, rule: Rule) -> tuple[tuple[Array, Array], Array]:
+    data, queries = _cleaned(data, queries, rule)
+    variance, admissible = _bounds(data, queries.points, rule)
+    coarseness, _ = _precision.judge(data, queries, rule.bandwidths, jnp.isinf(variance))
+    variance = queries.checked(data, nan_unless(coarseness <= 1, variance))
+    # A grid may reach below the spacing of floats; only a grid that is mostly there is refused.
+    worst = _precision.typical(data) / rule.bandwidths[len(rule.bandwidths) // 2]
+    return queries.batched((variance, admissible & ~jnp.isnan(variance))), worst
+
+
+@compiled
+def _select(data: Data, queries: Queries, rule: Rule) -> Selection:
+    data, queries = _cleaned(data, queries, rule)
+    means, masses = estimates.path(data, queries.points, rule.bandwidths, rule.kernel, rule.degree)
+    variances, admissible = _bounds(data, queries.points, rule, masses)
+
+    def widen(common: Intersection, at_h: tuple[Array, Array, Array]) -> tuple[Intersection, Array]:
+        return common.meet(rule, *at_h)
+
+    by_bandwidth = lax.stop_gradient((means.swapaxes(0, 1), variances.T, admissible.T))
+    _, qualifies = lax.scan(widen, everything(means[:, 0].shape), by_bandwidth)
+    # The last that qualifies; or, if none does, the top of the grid.
+    chosen = len(qualifies) - 1 - jnp.argmax(qualifies[::-1], 0)
+    at = (jnp.arange(len(chosen)), chosen)
+    h, empty = rule.bandwidths[chosen], (masses[at] == 0) & (not rule.kernel.in_logs)
+    mean = queries.checked(data, means[at] + data.level)
+    finite = finite_rows(mean)
+    status = flags(
+        EMPTY_BALL=finite & empty,
+        NO_ADMISSIBLE=finite & ~admissible.any(1),
+        NON_FINITE=~finite,
+        LOW_PRECISION=finite & (_precision.judge(data, queries, h, empty)[0] > 0.01),
+    )
+    return queries.batched(
+        Selection(data.outputs(mean), *nan_unless(finite, (h, variances[at])), status)
+    )
