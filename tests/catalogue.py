@@ -1,0 +1,105 @@
+"""Every public function behind one signature, for the tests that run over them all.
+
+To add a function, give it an `Entry` in `FUNCTIONS`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from support import sample
+
+import jkr
+
+
+class Inputs(NamedTuple):
+    X: Any
+    y: Any
+    queries: Any
+    h: Any
+    weights: Any
+
+
+def inputs(seed=0):
+    X, y, queries, weights = sample(seed)
+    return Inputs(X, y[:, 0], queries, np.asarray(0.5 + seed / 64), weights)
+
+
+class Entry(NamedTuple):
+    call: Callable[[Inputs], Any]
+    # For each array of the result, its power of the unit of X.
+    length_powers: tuple[int, ...] = (0,)
+    per_query: bool = True  # the result starts with the queries' batch axes
+    per_row: bool = False  # the result's last axis runs over the rows
+    differentiable: bool = True
+    counts_rows: bool = False  # so a weight of 2 differs from a repeated row
+
+
+GRID = np.array([0.5, 1, 2], np.float32)
+
+
+def _plug_in(a):
+    return jkr.rules.plug_in(a.X, a.y, knots=20, weights=a.weights)
+
+
+def _rule(constructor, **options):
+    def select(a):
+        rule = constructor(a.X, a.y, weights=a.weights, **options)
+        return jkr.select_bandwidth(a.X, a.y, a.queries, rule)
+
+    return Entry(select, length_powers=(0, 1, 0, 0), counts_rows=True)
+
+
+FUNCTIONS = {
+    "kernel_estimate": Entry(
+        lambda a: jkr.kernel_estimate(a.X, a.y, a.queries, a.h, weights=a.weights)
+    ),
+    "local_fit": Entry(
+        lambda a: jkr.local_fit(a.X, a.y, a.queries, a.h, degree=1, weights=a.weights),
+        length_powers=(0, -1, 0, 0, 0, 0),
+        counts_rows=True,
+    ),
+    "kernel_path": Entry(
+        lambda a: jkr.kernel_path(a.X, a.y, a.queries, a.h * GRID, weights=a.weights)
+    ),
+    "ball_mass": Entry(
+        lambda a: jkr.ball_mass(a.X, a.queries, a.h * GRID, weights=a.weights),
+        differentiable=False,
+    ),
+    "smoother_weights": Entry(
+        lambda a: jkr.smoother_weights(a.X, a.queries, a.h, weights=a.weights), per_row=True
+    ),
+    "loo_estimate": Entry(
+        lambda a: jkr.loo_estimate(a.X, a.y, a.h, weights=a.weights),
+        per_query=False,
+        per_row=True,
+    ),
+    "cv_bandwidth": Entry(
+        lambda a: jkr.cv_bandwidth(a.X, a.y, weights=a.weights),
+        length_powers=(1,),
+        per_query=False,
+        differentiable=False,
+        counts_rows=True,
+    ),
+    "sigma_hat": Entry(
+        lambda a: jkr.sigma_hat(a.X, a.queries, _plug_in(a)),
+        differentiable=False,
+        counts_rows=True,
+    ),
+    "admissible_bandwidths": Entry(
+        lambda a: jkr.admissible_bandwidths(a.X, a.queries, _plug_in(a)), differentiable=False
+    ),
+    "rules.theory": _rule(jkr.rules.theory, d0=2),
+    "rules.plug_in": _rule(jkr.rules.plug_in, knots=20),
+    "rules.calibrated": _rule(jkr.rules.calibrated),
+}
+RUN_BY_OTHERS = {"select_bandwidth"}  # each rule's entry calls it
+
+
+def names(**traits):
+    """The functions whose entries have these traits."""
+    return [
+        name
+        for name, entry in FUNCTIONS.items()
+        if all(getattr(entry, trait) == value for trait, value in traits.items())
+    ]
