@@ -1,0 +1,53 @@
+# Needs Python 3.11+, make and git. Each target sets up the virtual environment it needs.
+PYTHON ?= python3
+VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+VENV ?= .venv-$(VERSION)
+BIN := $(VENV)/bin
+GROUPS := demo dev peers
+
+.PHONY: demo test lint format benchmark lock clean
+
+demo: $(VENV)/demo.installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/dev.installed
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: $(VENV)/dev.installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# make benchmark SHARED=<the benchmark data folder> [SUITES="speed rules"]
+benchmark: $(VENV)/peers.installed
+	$(BIN)/python -m benchmarks $(if $(SHARED),--shared "$(SHARED)") $(SUITES)
+
+# Moves every pin to the newest release that each Python can have.
+lock: | $(BIN)/uv
+	$(BIN)/uv pip compile pyproject.toml $(GROUPS:%=--group %) --universal --python-version 3.11 \
+		--upgrade --no-header --no-annotate --quiet --output-file requirements.lock
+
+clean:
+	rm -rf .venv-* build dist demo.png
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+		"jkr needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+# pip installs, so that the user's pip settings hold. Dependency groups came with 25.1.
+$(VENV)/pip.upgraded: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	@touch $@
+
+$(GROUPS:%=$(VENV)/%.installed): $(VENV)/%.installed: pyproject.toml requirements.lock $(VENV)/pip.upgraded
+	$(BIN)/python -m pip install --quiet --no-compile --constraint requirements.lock --group $* --editable .
+	@touch $@
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv

@@ -1,0 +1,46 @@
+"""Runs the examples: those in docstrings, and the Python blocks of README.md and docs/."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jkr
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _doctest_names(doctest_namespace):
+    doctest_namespace.update(jkr=jkr, np=np, jax=jax, jnp=jnp)
+
+
+def pytest_collect_file(file_path: Path, parent):
+    return Page.from_parent(parent, path=file_path) if file_path.suffix == ".md" else None
+
+
+class Page(pytest.File):
+    """One test for a page, so that its blocks run in order and in one process under xdist."""
+
+    def collect(self):
+        code, inside = [], False
+        for line in self.path.read_text(encoding="utf-8").splitlines():
+            inside = inside and line != "```"
+            code.append(line if inside else "")  # blank lines keep the page's line numbers
+            inside = inside or line == "```python"
+        if any(code):
+            program = compile("\n".join(code), str(self.path), "exec")
+            yield Examples.from_parent(self, name="examples", program=program)
+
+
+class Examples(pytest.Item):
+    def __init__(self, *, program, **options):
+        super().__init__(**options)
+        self.program = program
+
+    def runtest(self):
+        exec(self.program, {"__name__": "__main__"})
+
+    def repr_failure(self, excinfo, style=None):
+        excinfo.traceback = excinfo.traceback.cut(path=self.path)
+        return excinfo.getrepr(style="short")
