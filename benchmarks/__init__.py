@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy, beside peers. See docs/benchmarks.md."""
