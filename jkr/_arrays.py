@@ -21,7 +21,7 @@ def xp(*arrays: Any) -> ModuleType:
 def numeric(value: Any, name: str) -> Any:
     """A NumPy array of real numbers, or a tracer. Halves become float32."""
     if np.ma.isMaskedArray(value):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(np.ma.asarray(value, float), np.nan)
     try:
         array = value if is_traced(value) else np.asarray(value)
     except jax.errors.TracerArrayConversionError:  # a list of tracers
@@ -61,7 +61,7 @@ def _from_objects(array: np.ndarray, source: Any, name: str) -> np.ndarray:
 
 def require(good: Any, values: Any, name: str, message: str, names: Any = None) -> None:
     """Raises at the first entry that is not `good`. Traced values pass, to become NaN later."""
-    if is_traced(good) or np.all(good):
+    if is_traced(good) or np.asarray(good).all():
         return
     index = tuple(int(i) for i in np.argwhere(~np.asarray(good))[0]) if np.ndim(good) else ()
     place = f" at row {index[0]}" if index else ""

@@ -32,7 +32,7 @@ def calibrate(data: Data, kernel: Kernel, *, degree: int, knots: int, inclusive:
         variance=noise.mean(),
         kernel=kernel,
         metric=data.metric,
-        least_count=jnp.minimum(terms(data.X[0].size, degree) + 2, data.size / 2)
+        least_count=jnp.minimum(terms(data.X[0].size, degree) + 1, data.size / 2)
         if degree
         else 0.0,
         output_scales=root(ratio(noise, noise.mean(), 1)),

@@ -59,7 +59,7 @@ def _radii_below(distances: Array, radii: Array) -> Array:
     """How many of the ascending radii each distance exceeds."""
     count = len(radii)
     if count <= 16:
-        return sum((distances > radius).astype(jnp.int32) for radius in radii)
+        return jnp.asarray(sum((distances > radius).astype(jnp.int32) for radius in radii))
 
     def exceeds(index: Array) -> Array:
         return distances > radii.at[index].get(

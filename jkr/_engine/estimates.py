@@ -61,7 +61,11 @@ def path(
 ) -> tuple[Array, Array]:
     """The estimates, `(m, H, k)`, and the masses, `(m, H)`. An empty ball has no mass."""
     if kernel.name == "box" and degree == 0:
-        radii = bandwidths if left_out is None else jnp.append(bandwidths, jnp.finfo(float).max)
+        radii = (
+            bandwidths
+            if left_out is None
+            else jnp.append(bandwidths, jnp.finfo(bandwidths.dtype).max)
+        )
         sums = ball_sums(data, queries, radii, _weighted(data), left_out)
         overall = data.average(data.y)
         if left_out is not None:

@@ -85,9 +85,12 @@ def _pseudoinverse(gram: Array, sizes: Array) -> Array:
     values, vectors = jnp.linalg.eigh(lax.stop_gradient(gram))
     flat = values < tolerance
     inverse = jnp.linalg.inv(gram + (vectors * flat) @ vectors.T)
-    # The flat directions sort first, so they lead the QR. This form has the right gradient.
-    null = jnp.linalg.qr(jnp.where(flat, scale * (inverse @ vectors), vectors))[0] * flat
-    spread = (jnp.eye(len(gram)) - null @ null.T) * scale.T
+    # The flat directions sort first, so they lead the QR. Its own gradient would use TF32; one
+    # Newton step toward an orthonormal basis has the same.
+    basis, eye = jnp.where(flat, scale * (inverse @ vectors), vectors), jnp.eye(len(gram))
+    triangle = jnp.linalg.qr(lax.stop_gradient(basis), mode="r")
+    null = lax.linalg.triangular_solve(triangle, basis) * flat
+    spread = (eye - null @ (2 * eye - null.T @ null) @ null.T) * scale.T
     return spread @ inverse @ spread.T
 
 
