@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkr._jax import along, finite_rows, nan_unless, pytree, ratio, static
+from jkr._jax import along, finite_rows, nan_unless, pytree, ratio, root, static
 from jkr.metrics import Metric
 
 T = TypeVar("T")
@@ -60,6 +60,12 @@ class Data:
     def average(self, values: Array) -> Array:
         """The weighted mean over the rows."""
         return ratio((along(self.weights, values) * values).sum(0), self.weights.sum())
+
+    def spread(self, values: Array) -> Array:
+        """The weighted standard deviation of each column, in any units; exactly 0 if constant."""
+        size = lax.stop_gradient(values.max(0) - values.min(0))
+        unit = (values - lax.stop_gradient(values.min(0))) * ratio(1, size)
+        return size * root(self.average((unit - self.average(unit)) ** 2))
 
     def checked(self, results: T) -> T:
         """Makes every float NaN if the data were bad; by a product, so gradients are NaN too."""

@@ -11,14 +11,27 @@ from jkr.metrics import Custom, Metric, MetricLike, as_metric, euclidean
 
 
 def rows(
-    X: Any, y: Any = None, metric: MetricLike = euclidean, weights: Any = None, groups: Any = None
+    X: Any,
+    y: Any = None,
+    metric: MetricLike = euclidean,
+    weights: Any = None,
+    groups: Any = None,
+    y_name: str = "y",
 ) -> Data:
     """Training rows for a function that takes no queries."""
-    return _rows(numeric(X, "X"), _names(X), y, as_metric(metric), weights, groups, centre=True)
+    return _rows(
+        numeric(X, "X"), _names(X), y, as_metric(metric), weights, groups, y_name, centre=True
+    )
 
 
 def rows_and_queries(
-    X: Any, y: Any, queries: Any, metric: MetricLike, weights: Any = None, groups: Any = None
+    X: Any,
+    y: Any,
+    queries: Any,
+    metric: MetricLike,
+    weights: Any = None,
+    groups: Any = None,
+    y_name: str = "y",
 ) -> tuple[Data, Queries]:
     """Training rows and queries, in one dtype and about one origin."""
     names, metric = _names(X), as_metric(metric)
@@ -26,7 +39,7 @@ def rows_and_queries(
     if metric.discrete and asked.dtype.kind == "f" and points.dtype.kind != "f":
         points = points.astype(float)
     # Centring rounded queries would hide how coarse they are.
-    data = _rows(points, names, y, metric, weights, groups, centre=_is_exact(asked))
+    data = _rows(points, names, y, metric, weights, groups, y_name, centre=_is_exact(asked))
     return data, queries_for(data, asked)
 
 
@@ -85,15 +98,23 @@ def degree(value: Any, metric: Metric) -> int:
 
 
 def _rows(
-    X: Any, names: Any, y: Any, metric: Metric, weights: Any, groups: Any, *, centre: bool
+    X: Any,
+    names: Any,
+    y: Any,
+    metric: Metric,
+    weights: Any,
+    groups: Any,
+    y_name: str,
+    *,
+    centre: bool,
 ) -> Data:
     if X.ndim == 0 or X.size == 0:
         raise ValueError(f"X must have at least one row and one column; got shape {X.shape}")
     n, point = len(X), X.shape[1:]
-    outputs = np.zeros((n, 0)) if y is None else numeric(y, "y")
+    outputs = np.zeros((n, 0)) if y is None else numeric(y, y_name)
     if outputs.shape[:1] != (n,):
         raise ValueError(
-            f"X and y must have the same number of rows; got shapes {X.shape} and {outputs.shape}"
+            f"X and {y_name} must have the same number of rows; got shapes {X.shape} and {outputs.shape}"
         )
     if metric.columns() not in (None, math.prod(point)):
         raise ValueError(f"metric is for {metric.columns()} columns, but X has shape {X.shape}")
@@ -105,7 +126,7 @@ def _rows(
         points, origin = _floats(points, weights, "X", names, centre and metric.shift_invariant)
     if not is_traced(points, weights) and not metric.total:
         metric.check(np.where((weights > 0).reshape(n, *[1] * (points.ndim - 1)), points, 1), "X")
-    values, level = _floats(outputs.reshape(n, outputs.size // n), weights, "y", _names(y), True)
+    values, level = _floats(outputs.reshape(n, outputs.size // n), weights, y_name, _names(y), True)
     return Data(
         X=points,
         y=values,

@@ -45,7 +45,7 @@ def judge(data: Data, queries: Queries, h: Array, empty: Array) -> tuple[Array, 
 
 
 def typical(data: Data) -> Array:
-    """The spacing of floats at the point of the rows' range that is nearest to 0: what an offset costs."""
+    """The finest spacing of floats within the rows' range: what an offset costs everywhere."""
     return spacing(data, jnp.zeros_like(data.X[:1]))[1][0]
 
 

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jkr import _calibration, _inputs
 from jkr._arrays import count, is_traced, require, scalar
 from jkr._data import Data
+from jkr._engine.balls import even_radii
 from jkr._engine.pairs import distance_range
 from jkr._jax import compiled
 from jkr.kernels import Kernel, KernelLike, as_kernel, box
@@ -182,12 +183,7 @@ def _theory(data: Data, kernel: Kernel, given: dict[str, Array], *, halvings: in
 def _plug_in(data: Data, kernel: Kernel, *, knots: int) -> Rule:
     data = lax.stop_gradient(data.cleaned())
     variance = data.average((data.y - data.average(data.y)) ** 2).sum()
-    smallest, largest = _extent(data)
-    # Stepping up from the first knot keeps the knots of whole-number data exact.
-    knot = smallest + (largest - smallest) * jnp.arange(knots) / lax.optimization_barrier(
-        max(knots - 1.0, 1.0)
-    )
-    return Rule(*data.checked((knot.at[-1].set(largest), variance)), kernel, data.metric)
+    return Rule(*data.checked((even_radii(*_extent(data), knots), variance)), kernel, data.metric)
 
 
 def _extent(data: Data) -> tuple[Array, Array]:

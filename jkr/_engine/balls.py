@@ -1,13 +1,14 @@
 """Sums over the balls of many radii at once: bin each pair by distance, then accumulate."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jkr._data import Data
 from jkr._engine.pairs import LeftOut, View, over_tiles
+from jkr._jax import on_cpu
 
 _CHUNK = 2048  # rows that share a set of bins; longer float32 sums drift
-_LANES = 4  # XLA's CPU scatter is serial, but independent ones run side by side
 _WHOLE_ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
 
 
@@ -15,50 +16,76 @@ def ball_sums(
     data: Data, queries: Array, radii: Array, values: Array, left_out: LeftOut | None = None
 ) -> Array:
     """`(m, H, k)`: the sum of `values`, `(n, k)`, over each closed ball. Radii take any order."""
-    radii = lax.stop_gradient(radii)
-    order = jnp.argsort(radii)
-    ascending, rank = radii[order], jnp.argsort(order)
+    order = jnp.argsort(lax.stop_gradient(radii))
+    radii, rank = lax.stop_gradient(radii)[order], jnp.argsort(order)
     (n, k), bins = values.shape, len(radii) + 1
-    chunks = -(-n // _CHUNK)
+    chunks, first_bin = -(-n // _CHUNK), jnp.arange(n, dtype=jnp.int32) // _CHUNK * bins
+    step = _step_of(radii)
 
     def scatter(index: Array) -> Array:
-        tile = len(index)
-        sums = jnp.zeros((tile * chunks * bins, k))
-        updates = lax.optimization_barrier(jnp.tile(values, (tile, 1)))
-        sums = lax.scatter_add(
-            sums, index.reshape(-1, 1), updates, _WHOLE_ROWS, mode="promise_in_bounds"
-        )
-        return sums.reshape(tile, chunks, bins, k).sum(1)
+        sums = jnp.zeros((chunks * bins, k))
+        return lax.scatter_add(sums, index[:, None], values, _WHOLE_ROWS, mode="promise_in_bounds")
 
     def on_tile(view: View) -> Array:
         distances = lax.stop_gradient(view.distances.plain)
         if view.usable is not None:
             distances = jnp.where(view.usable, distances, jnp.inf)
-        lanes = jnp.array_split(distances, min(_LANES, len(distances)))
-        starts = [
-            (jnp.arange(len(d))[:, None] * chunks + jnp.arange(n) // _CHUNK) * bins for d in lanes
-        ]
-        indices = [
-            start + _radii_below(d, ascending) for d, start in zip(lanes, starts, strict=True)
-        ]
-        sums = jnp.concatenate([scatter(index) for index in indices])
-        return jnp.cumsum(sums, 1)[:, rank]
+        index = lax.cond(
+            step > 0,
+            lambda: first_bin + _by_arithmetic(distances, radii, step),
+            lambda: first_bin + _by_search(distances, radii),
+        )
+        # A CPU scatters serially, and twice as fast without a batch axis.
+        sums = lax.map(scatter, index) if on_cpu() else jax.vmap(scatter)(index)
+        return jnp.cumsum(sums.reshape(len(index), chunks, bins, k).sum(1), 1)[:, rank]
 
-    return over_tiles(
-        on_tile, data, queries, left_out=left_out, width=max(1, k // 2, chunks * bins * k // n)
-    )
+    return over_tiles(on_tile, data, queries, left_out=left_out, width=1 + chunks * bins * k // n)
 
 
-def ball_shares(data: Data, queries: Array, radii: Array, left_out: LeftOut | None = None) -> Array:
+def ball_shares(data: Data, queries: Array, radii: Array) -> Array:
     """`(m, H)`: μₙ(B(x, r))."""
-    sums = ball_sums(data, queries, radii, data.weights[:, None], left_out)
+    sums = ball_sums(data, queries, radii, data.weights[:, None])
     return jnp.minimum(sums[..., 0] / data.weights.sum(), 1)
 
 
-def _radii_below(distances: Array, radii: Array) -> Array:
+def even_radii(first: Array, last: Array, count: int) -> Array:
+    """Evenly spaced radii, from `first` to a rounding past `last`, that bin by arithmetic."""
+    steps = _steps_near(first, last, count)
+    reaches = _knot(first, steps, count - 1) >= last
+    step = jnp.where(reaches, steps, steps[-1]).min()
+    return _knot(first, step, jnp.arange(count)) if count > 1 else last[None]
+
+
+def _knot(first: Array, step: Array, index: Array | int) -> Array:
+    """first + index·step. The split products are exact, so fusing them changes no bit."""
+    info = jnp.finfo(step.dtype)
+    head = lax.reduce_precision(step, info.nexp, info.nmant // 2)
+    return first + (index * head + index * (step - head))
+
+
+def _steps_near(first: Array, last: Array, count: int) -> Array:
+    step = (last - first) / max(count - 1, 1)
+    return step * (1 + jnp.arange(-16, 17) * (jnp.finfo(step.dtype).eps / 2))
+
+
+def _step_of(radii: Array) -> Array:
+    """The step with which `_knot` gives these very radii, or 0 if there is none."""
+    steps = _steps_near(radii[0], radii[-1], len(radii))
+    exact = (_knot(radii[0], steps[:, None], jnp.arange(len(radii))) == radii).all(1)
+    distinct = steps > 16 * jnp.finfo(radii.dtype).eps * radii[-1]
+    return jnp.where(exact & distinct & (len(radii) <= 4096), steps, 0).max()
+
+
+def _by_arithmetic(distances: Array, radii: Array, step: Array) -> Array:
+    """How many of the evenly spaced radii each distance exceeds."""
+    nearest = jnp.clip(jnp.floor((distances - radii[0]) * (1 / step) + 0.5), 0, len(radii) - 1)
+    nearest = jnp.where(nearest >= 0, nearest, 0)  # a NaN distance must still index a bin
+    return nearest.astype(jnp.int32) + (distances > _knot(radii[0], step, nearest))
+
+
+def _by_search(distances: Array, radii: Array) -> Array:
     """How many of the ascending radii each distance exceeds."""
-    count = len(radii)
-    if count <= 16:
+    if len(radii) <= 16:
         return jnp.asarray(sum((distances > radius).astype(jnp.int32) for radius in radii))
 
     def exceeds(index: Array) -> Array:
@@ -66,19 +93,8 @@ def _radii_below(distances: Array, radii: Array) -> Array:
             mode="promise_in_bounds", wrap_negative_indices=False
         )
 
-    def by_arithmetic() -> Array:
-        nearest = jnp.fmax(jnp.fmin((distances - radii[0]) / step + 0.5, count - 1), 0).astype(
-            jnp.int32
-        )
-        return nearest + exceeds(nearest)
-
-    def by_bisection() -> Array:
-        index, span = jnp.zeros(distances.shape, jnp.int32), count
-        while span > 1:
-            half = span // 2
-            index, span = jnp.where(exceeds(index + half - 1), index + half, index), span - half
-        return index + exceeds(index)
-
-    step = (radii[-1] - radii[0]) / (count - 1)
-    evenly_spaced = (jnp.abs(radii - radii[0] - step * jnp.arange(count)) < step / 4).all()
-    return lax.cond(evenly_spaced, by_arithmetic, by_bisection)
+    index, span = jnp.zeros(distances.shape, jnp.int32), len(radii)
+    while span > 1:
+        half = span // 2
+        index, span = jnp.where(exceeds(index + half - 1), index + half, index), span - half
+    return index + exceeds(index)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jkr._engine.tiles import map_tiles, tile_size
 from jkr._jax import root
@@ -21,15 +22,20 @@ class Distances(NamedTuple):
 class Space:
     """The rows, laid out once for all the tiles of a pass."""
 
-    def __init__(self, X: Array, metric: Metric) -> None:
+    def __init__(self, X: Array, metric: Metric, penalty: ArrayLike = 0) -> None:
+        """`by_matmul` adds `penalty` to each row's squared distances."""
         self.X, self.metric = X, metric
         # Dividing by a power of two is exact, and keeps squares in range in any units.
         self.unit = _typical_power_of_two(X) if isinstance(metric, Euclidean) else jnp.ones(())
+        # What `exact` holds for a query. Its forward pass fuses over columns; a gradient cannot.
+        self.floats = max(len(X), X.size // 8)
+        self.has_matmul = isinstance(metric, Embedded) and X.shape[1] > 2
         self._columns = jnp.moveaxis(self._in_units(X), 0, -1)
         if isinstance(metric, Embedded):
             self._centre = _robust_centre(lax.stop_gradient(X))
             rows = self._embedded(X)
             norms = (rows**2).sum(1, keepdims=True)
+            self._largest, norms = norms.max(), norms + jnp.reshape(penalty, (-1, 1))
             self._factor = jnp.concatenate([-2 * rows, norms, jnp.ones_like(norms)], 1).T
 
     def exact(self, queries: Array) -> Distances:
@@ -41,16 +47,26 @@ class Space:
         def on_tile(tile: Array) -> Array:
             return pairwise(self._in_units(tile), self._columns)
 
-        # The forward pass fuses over the columns, but a gradient stores some arrays of them.
-        values = map_tiles(on_tile, queries, tile_size(max(len(self.X), self.X.size // 8)))
+        values = map_tiles(on_tile, queries, tile_size(self.floats))
         if from_squares:
             return Distances(root(values) * self.unit, values)
         return Distances(values, values**2)
 
     def between(self, query: Array, points: Array) -> Array:
         """Exact distances from one query to a few points."""
-        distance = jax.vmap(self.metric.distance, (None, 0))
-        return distance(self._in_units(query), self._in_units(points)) * self.unit
+        if isinstance(self.metric, Embedded):
+            return root(self.squared_between(query, points)) * self.unit
+        return jax.vmap(self.metric.distance, (None, 0))(query, points)
+
+    def squared_between(self, query: Array, points: Array) -> Array:
+        """(ρ/unit)² from one query to a few points."""
+        if isinstance(self.metric, Embedded):
+            return (self.metric.embed(self._in_units(points - query)) ** 2).sum(1)
+        return jax.vmap(self.metric.squared, (None, 0))(query, points)
+
+    def in_range(self, queries: Array) -> Array:
+        """Whether `by_matmul` stays finite, which a wild row or query may prevent."""
+        return jnp.maximum(self._largest, (self._embedded(queries) ** 2).sum(1).max()) < 1e35
 
     def by_matmul(self, queries: Array) -> Array:
         """(tile, n) of (ρ/unit)² as |q|² + |x|² − 2q·x, which is wrong by about `rounding`."""
@@ -65,10 +81,9 @@ class Space:
 
     def within(self, queries: Array, tolerance: Array) -> Distances:
         """Distances whose squares are right to `tolerance`: by matmul if that is good enough."""
-        if not isinstance(self.metric, Embedded) or self.X.shape[1] <= 2:
+        if not self.has_matmul:
             return self.exact(queries)
-        # The limit keeps squares finite, even beside a wild row.
-        accurate = (self.rounding(queries) <= tolerance).all() & (self._factor[-2].max() < 1e36)
+        accurate = (self.rounding(queries) <= tolerance).all() & self.in_range(queries)
         branches = (self.by_matmul, lambda tile: self.exact(tile).squared)
         squared = lax.cond(accurate, *map(jax.checkpoint, branches), queries)
         return Distances(root(squared) * self.unit, squared)

@@ -1,7 +1,11 @@
 """Which rows a row must not see when it is predicted from the others."""
 
+import dataclasses
 import functools
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -41,11 +45,28 @@ def has_others(labels: Array, weights: Array) -> Array:
 def shuffled(weights: Array) -> Array:
     """A fixed pseudo-random order of the rows. Absent ones come last, and do not disturb it."""
     present = weights > 0
-    keys = jnp.where(present, mix(jnp.cumsum(present)) >> 1, np.uint32(2**32 - 1))
-    return jnp.argsort(keys).astype(jnp.int32)
+    # The order of the ranks is known when this is compiled, so nothing need be sorted.
+    ranks = jnp.asarray(np.argsort(mix(np.arange(1, len(weights) + 1))), jnp.int32)
+
+    def first(chosen: Array, values: Array) -> Array:
+        before = jnp.cumsum(chosen)
+        place = jnp.where(chosen, before - 1, before[-1] + jnp.arange(len(chosen)) - before)
+        return jnp.zeros_like(values).at[place].set(values, unique_indices=True)
+
+    return first(present, jnp.arange(len(ranks), dtype=jnp.int32))[
+        first(ranks < present.sum(), ranks)
+    ]
 
 
-def mix(words: Array) -> Array:
+def in_shuffled_order(data: Data) -> Data:
+    order = shuffled(data.weights)
+    X, y, weights, groups = jax.tree.map(
+        lambda rows: rows[order], (data.X, data.y, data.weights, data.groups)
+    )
+    return dataclasses.replace(data, X=X, y=y, weights=weights, groups=groups)
+
+
+def mix(words: Any) -> Any:
     """A bijective hash of 32-bit words (MurmurHash3's finaliser)."""
     rounds = ((16, np.uint32(0x85EBCA6B)), (13, np.uint32(0xC2B2AE35)), (16, np.uint32(1)))
     return functools.reduce(lambda x, r: (x ^ (x >> r[0])) * r[1], rounds, words.astype(jnp.uint32))

@@ -81,8 +81,10 @@ def over_tiles(
 
     labels = None if left_out is None else left_out.queries
     tiled = (queries, labels, lax.stop_gradient(gaussian_h), per_query)
+    if gaussian_h is None or not space.has_matmul:
+        return map_tiles(run, tiled, tile_size(max(n * width, space.floats)))
     # A matmul needs some queries to share each row that it loads.
-    return map_tiles(run, tiled, tile_size(n * width, least=-(-16 // width)))
+    return map_tiles(run, tiled, tile_size(n * width, least=-(-32 // width)))
 
 
 def over_pairs(on_query: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -49,7 +49,7 @@ def fit_polynomial(shares: Array, offsets: Array, y: Array, degree: int) -> Poly
     i, j = np.triu_indices(d)
     reached = jnp.where(shares > 0, linear, 0)
     square = reached[i] * reached[j]
-    sizes = lax.stop_gradient(_mean(shares * square, square))
+    sizes = lax.stop_gradient((shares * square * square).sum(1))
     square_at = linear_at[i] * linear_at[j, :1] + linear_at[j] * linear_at[i, :1]
     centre = _mean(shares, square)
     square_at = square_at.at[:, 0].set(square_at[:, 0] / 2 - centre)
@@ -94,13 +94,18 @@ def _pseudoinverse(gram: Array, sizes: Array) -> Array:
     return spread @ inverse @ spread.T
 
 
+# For a few features, plain sums written out run many times faster than XLA's thin batched products.
+
+
 def _mean(shares: Array, values: Array) -> Array:
-    return (shares * values).sum(-1)
+    if 0 < len(values) <= 4:
+        return jnp.stack([(shares * row).sum() for row in values])
+    return values @ shares
 
 
 def _gram(shares: Array, left: Array, right: Array) -> Array:
-    if len(left) == 1 or len(right) == 1:  # a batch of thin matmuls is slower than a reduction
-        return _mean((shares * left)[:, None], right)
+    if len(left) <= 2:
+        return jnp.stack([_mean(shares * row, right) for row in left])
     return (shares * left) @ right.T
 
 
