@@ -76,8 +76,8 @@ def sigma_hat(
 
     Example:
         >>> rule = jkr.rules.plug_in([0, 1, 2, 3], [0, 0, 4, 4], knots=3)
-        >>> jkr.sigma_hat([0, 1, 2, 3], -0.5, rule).round(2)
-        Array([4.  , 2.  , 1.33], dtype=float32)
+        >>> jkr.sigma_hat([0, 1, 2, 3], 0.5, rule)
+        Array([2.       , 1.3333334, 1.       ], dtype=float32)
     """
     return _bounds_at(X, queries, rule, weights)[0]
 
