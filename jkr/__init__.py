@@ -1,8 +1,9 @@
 """Kernel regression in JAX that tunes itself."""
 
-from jkr import kernels, metrics, rules
+from jkr import kernels, metrics, rules, vsm
 from jkr.cross_validation import cv_bandwidth
 from jkr.lepski import Rule, Selection, admissible_bandwidths, select_bandwidth, sigma_hat
+from jkr.neighbors import nearest_neighbors
 from jkr.smoothing import (
     LocalFit,
     ball_mass,
@@ -28,8 +29,10 @@ __all__ = [
     "local_fit",
     "loo_estimate",
     "metrics",
+    "nearest_neighbors",
     "rules",
     "select_bandwidth",
     "sigma_hat",
     "smoother_weights",
+    "vsm",
 ]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-
 from typing import Any
 
 import jax

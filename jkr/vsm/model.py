@@ -1,0 +1,252 @@
+"""The variable kernel: its parameters, its prediction and its leave-one-out loss."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jkr import _inputs
+from jkr._arrays import count, numeric, positive, require, scalar, to_float, xp
+from jkr._data import Data, Queries
+from jkr._engine.leaving import own_labels
+from jkr._engine.nearest import nearest
+from jkr._engine.pairs import LeftOut
+from jkr._engine.tiles import map_queries
+from jkr._jax import compiled, ratio, root
+from jkr.metrics import Scaled, euclidean
+
+STABILIZER = 0.2  # λ
+_IGNORED = -60.0  # the log weight of a constant column: finite for optax, and 0 once squared
+
+
+class Params(NamedTuple):
+    """What VSM learns.
+
+    Attributes:
+        log_weights: `(d,)`, ln wₖ, in the user's units. `metrics.scaled(exp(log_weights))` is the
+            metric; wₖ times the column's standard deviation says how much column k matters.
+        log_r: `()`, ln r. The kernel's width is r times the mean distance to the nearest M.
+    """
+
+    log_weights: Array
+    log_r: Array
+
+
+def init(X: ArrayLike, *, r: ArrayLike = 0.6, weights: ArrayLike | None = None) -> Params:
+    """The starting point: wₖ = 1/sd of column k. A constant column is ignored.
+
+    Example:
+        >>> jnp.exp(jkr.vsm.init([[0, 0], [1, 8]]).log_weights).round(2)
+        Array([2.  , 0.25], dtype=float32)
+    """
+    return _init(_inputs.rows(X, weights=weights), scalar(r, "r"))
+
+
+def neighbors(
+    params: Params,
+    X: ArrayLike,
+    *,
+    num_neighbors: int = 10,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> Array:
+    """`(n, J)` indices of each row's nearest, leaving out itself or its group; −1 past the last.
+
+    Example:
+        >>> X = [0.0, 1.0, 5.0]
+        >>> jkr.vsm.neighbors(jkr.vsm.init(X), X, num_neighbors=1).ravel()
+        Array([1, 0, 1], dtype=int32)
+    """
+    data = _inputs.rows(X, weights=weights, groups=groups)
+    return _neighbors(checked_params(params, data), data, k=count(num_neighbors, "num_neighbors"))
+
+
+def loss(
+    params: Params,
+    X: ArrayLike,
+    targets: ArrayLike,
+    neighbors: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    anchor: ArrayLike | Params | None = None,
+    stabilizer: ArrayLike = STABILIZER,
+) -> Array:
+    """E/n, with E = Σₜ Σᵢ (sₜᵢ − pₜᵢ)² + λ² Σₖ ln²(wₖ/w⁰ₖ): each row t is predicted from its list.
+
+    It is differentiable in `params`, through σ as well, and in `X` and `targets`.
+
+    Args:
+        params: from `init`, or from an optimizer.
+        X: `(n, d)`.
+        targets: `(n, *output)` floats.
+        neighbors: `(n, J)` from `vsm.neighbors`. The first J/2 of a list set σ.
+        weights: `(n,)`. They multiply a row's vote, and its error.
+        anchor: w⁰, as `(d,)` weights or as `Params`. Without it there is no second term.
+        stabilizer: λ.
+
+    Example:
+        >>> X, targets = [0.0, 1.0, 5.0], [0.0, 0.0, 3.0]
+        >>> float(jkr.vsm.loss(jkr.vsm.init(X), X, targets, [[1], [0], [1]]))
+        3.0
+    """
+    data = _inputs.rows(X, float_targets(targets), weights=weights, y_name="targets")
+    n, lists = len(data.X), numeric(neighbors, "neighbors")
+    if lists.ndim != 2 or len(lists) != n or lists.dtype.kind not in "iu" or lists.size == 0:
+        raise ValueError(
+            f"neighbors must be integers of shape ({n}, J); got {lists.dtype} {lists.shape}"
+        )
+    require((lists >= -1) & (lists < n), lists, "neighbors", "must be indices of X, or −1")
+    if isinstance(anchor, Params):
+        anchor = checked_params(anchor, data).log_weights
+    elif anchor is not None:
+        anchor = checked_params(
+            Params(jnp.log(positive(anchor, "anchor")), jnp.zeros(())), data, "anchor"
+        ).log_weights
+    stabilizer = scalar(stabilizer, "stabilizer", or_zero=True)
+    return _loss(checked_params(params, data), data, lists, anchor, stabilizer)
+
+
+def predict(
+    params: Params,
+    X: ArrayLike,
+    targets: ArrayLike,
+    queries: ArrayLike,
+    *,
+    num_neighbors: int = 10,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """pᵢ = Σⱼ nⱼsᵢⱼ / Σⱼ nⱼ over the J nearest rows, with nⱼ = exp(−dⱼ²/2σ²): `(*batch, *output)`.
+
+    Example:
+        >>> X = [0.0, 2.0]
+        >>> jkr.vsm.predict(jkr.vsm.init(X), X, np.eye(2), 1.0)
+        Array([0.5, 0.5], dtype=float32)
+    """
+    data, asked = _inputs.rows_and_queries(
+        X, float_targets(targets), queries, euclidean, weights, y_name="targets"
+    )
+    return _predict(
+        checked_params(params, data), data, asked, k=count(num_neighbors, "num_neighbors")
+    )
+
+
+def variable_kernel(squares: Array, weights: Array, log_r: Array) -> tuple[Array, Array]:
+    """The shares nⱼ/Σnⱼ of one query's neighbours, and σ. `squares` are dⱼ², nearest first."""
+    present = weights > 0
+    M = jnp.maximum(present.sum() // 2, 1)
+    sigma = (
+        jnp.exp(log_r) * jnp.where(present & (jnp.cumsum(present) <= M), root(squares), 0).sum() / M
+    )
+    excess = squares - lax.stop_gradient(jnp.where(present, squares, jnp.inf).min())
+    # As σ → 0 only the nearest rows keep a vote, and no quotient may overflow on the way.
+    heard = present & (excess <= 160 * sigma**2)
+    width = jnp.where(sigma**2 > 1e-18, sigma, 1)
+    votes = heard * weights * jnp.exp(-jnp.where(heard, excess, 0) / (2 * width**2))
+    return ratio(votes, votes.sum()), sigma
+
+
+def vote(params: Params, data: Data, query: Array, index: Array) -> Array:
+    """One query's prediction from the listed rows."""
+    squares = ((data.X[index] - query) * jnp.exp(params.log_weights)) ** 2
+    shares, _ = variable_kernel(squares.sum(1), data.weights[index] * (index >= 0), params.log_r)
+    return (shares[:, None] * data.y[index]).sum(0)
+
+
+def votes(params: Params, data: Data, queries: Array, lists: Array) -> Array:
+    """`(m, k)` predictions."""
+    floats = lists.shape[1] * (data.X.shape[1] + data.y.shape[1])
+    return map_queries(lambda *each: vote(params, data, *each), queries, lists, floats=floats)
+
+
+def mean_error(params: Params, data: Data, rows: Array | slice, lists: Array) -> Array:
+    """The first term of the loss, over some of the rows."""
+    errors = ((votes(params, data, data.X[rows], lists) - data.y[rows]) ** 2).sum(1)
+    weights = data.weights[rows] * (lists >= 0).any(1)
+    return ratio(errors @ weights, weights.sum())
+
+
+def stabilizing(params: Params, data: Data, anchor: Array, stabilizer: ArrayLike) -> Array:
+    """The second term of the loss."""
+    return stabilizer**2 * ((params.log_weights - anchor) ** 2).sum() / data.size
+
+
+def under(params: Params, data: Data) -> Data:
+    """The rows, cleaned, in the metric of `params`."""
+    data = dataclasses.replace(data, metric=Scaled(jnp.exp(params.log_weights))).cleaned()
+    return dataclasses.replace(data, valid=data.valid & jnp.isfinite(params.log_r))
+
+
+def starting_params(data: Data, r: ArrayLike = 0.6) -> Params:
+    spread = data.spread(data.X)
+    log_weights = jnp.where(spread > 0, -jnp.log(jnp.where(spread > 0, spread, 1)), _IGNORED)
+    return Params(log_weights, jnp.log(jnp.asarray(r, float)))
+
+
+def own_neighbors(data: Data, k: int) -> Array:
+    labels = own_labels(data)
+    return nearest(data, data.X, k, LeftOut(labels, labels.T))
+
+
+def are_probabilities(data: Data) -> Array:
+    y = data.y + data.level
+    return (y >= -1e-6).all() & (jnp.abs(y.sum(1) - 1) < 1e-2).all()
+
+
+def float_targets(targets: ArrayLike) -> ArrayLike:
+    array = numeric(targets, "targets")
+    if array.dtype.kind != "f":
+        raise TypeError(
+            f"targets must be floats; got {array.dtype}. Averaged labels mean nothing: pass "
+            "jax.nn.one_hot(labels, num_classes) for classes, or cast regression outputs to float"
+        )
+    return array
+
+
+def checked_params(params: Params, data: Data, name: str = "params") -> Params:
+    if not isinstance(params, Params):
+        raise TypeError(
+            f"{name} must be jkr.vsm.Params; got {type(params).__name__}. vsm.fit returns (params, losses)"
+        )
+    log_weights, log_r = (to_float(numeric(leaf, name)) for leaf in params)
+    if log_weights.shape != data.X.shape[1:] or log_r.shape != ():
+        raise ValueError(
+            f"{name} must have one weight a column, and one r; got shapes {log_weights.shape} "
+            f"and {log_r.shape} for X of shape {data.X.shape}"
+        )
+    require(log_weights < float("inf"), log_weights, name, "must have no NaN or infinite weight")
+    require(xp(log_r).isfinite(log_r), log_r, name, "must have a finite log_r")
+    return Params(log_weights, log_r)
+
+
+@compiled
+def _init(data: Data, r: Array) -> Params:
+    data = data.cleaned()
+    return data.checked(starting_params(data, r))
+
+
+@compiled
+def _neighbors(params: Params, data: Data, *, k: int) -> Array:
+    data = under(params, data)
+    return jnp.where(data.valid, own_neighbors(data, k), -1)
+
+
+@compiled
+def _loss(
+    params: Params, data: Data, lists: Array, anchor: Array | None, stabilizer: Array
+) -> Array:
+    data = under(params, data)
+    lists = jnp.where(data.weights[lists] > 0, lists.astype(jnp.int32), -1)
+    value = mean_error(params, data, slice(None), lists)
+    if anchor is not None:
+        value += stabilizing(params, data, anchor, stabilizer)
+    return data.checked(value)
+
+
+@compiled
+def _predict(params: Params, data: Data, queries: Queries, *, k: int) -> Array:
+    data = under(params, data)
+    queries = queries.cleaned(data)
+    means = votes(params, data, queries.points, nearest(data, queries.points, k)) + data.level
+    return queries.batched(queries.checked(data, data.outputs(means)))

@@ -1,0 +1,80 @@
+"""Drops rows that lie deep inside their own class."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jkr import _inputs
+from jkr._arrays import count, is_traced, scalar
+from jkr._data import Data
+from jkr._engine.leaving import shuffled
+from jkr._jax import compiled
+from jkr.vsm import model
+from jkr.vsm.model import Params
+
+_REMAINING = 0.6  # of a row's neighbours, which must still be there for it to go
+
+
+def thin(
+    params: Params,
+    X: ArrayLike,
+    targets: ArrayLike,
+    *,
+    num_neighbors: int = 10,
+    confidence: ArrayLike = 0.6,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> Array:
+    """`(n,)` booleans: the rows that a classifier should keep.
+
+    A row may go if all its neighbours share its class, and each is itself given that class with
+    probability `confidence` or more. Rows are visited in turn, and one goes only while most of its
+    neighbours remain; otherwise whole regions would empty. Bad traced data keep every row.
+
+    Args:
+        params: the learned metric.
+        X: `(n, d)`.
+        targets: `(n, classes)` one-hot rows or probabilities, or `(n,)` those of one class of two.
+        num_neighbors: J.
+        confidence: see above.
+        weights: `(n,)`. Rows of weight 0 are never kept.
+        groups: `(n,)` ids of rows that may not be each other's neighbours.
+
+    Example:
+        >>> x = np.arange(100.0)
+        >>> keep = jkr.vsm.thin(jkr.vsm.init(x), x, 1.0 * (x >= 50))
+        >>> bool(keep[46:54].all()), bool(keep.mean() < 0.7)
+        (True, True)
+    """
+    data = _inputs.rows(
+        X, model.float_targets(targets), weights=weights, groups=groups, y_name="targets"
+    )
+    k, confidence = count(num_neighbors, "num_neighbors"), scalar(confidence, "confidence")
+    keep, classes = _thin(model.checked_params(params, data), data, confidence, k=k)
+    if not is_traced(classes) and not classes:
+        raise ValueError(
+            "targets must be class probabilities, in rows that sum to 1: thin is for classifiers"
+        )
+    return keep
+
+
+@compiled
+def _thin(params: Params, data: Data, confidence: Array, *, k: int) -> tuple[Array, Array]:
+    present, data = data.weights != 0, model.under(params, data)
+    y = data.y + data.level
+    if y.shape[1] == 1:
+        y = jnp.concatenate([1 - y, y], 1)
+    data = dataclasses.replace(data, y=y, level=jnp.zeros(y.shape[1]))
+    classes = model.are_probabilities(data)
+    label, lists = y.argmax(1), model.own_neighbors(data, k)
+    own_share = model.votes(params, data, data.X, lists)[jnp.arange(len(y)), label]
+    agrees = (lists >= 0) & (label[lists] == label[:, None]) & (own_share[lists] >= confidence)
+    spare = agrees.all(1) & classes & data.valid
+
+    def visit(keep: Array, row: Array) -> tuple[Array, None]:
+        goes = spare[row] & (keep[lists[row]].sum() >= _REMAINING * k)
+        return keep.at[row].set(present[row] & ~goes), None
+
+    return lax.scan(visit, present, shuffled(data.weights))[0], classes
