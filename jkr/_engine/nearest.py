@@ -21,7 +21,7 @@ _FAR = 1e37  # the score of a row that must not be found
 
 
 def nearest(data: Data, queries: Array, k: int, left_out: LeftOut | None = None) -> Array:
-    """`(m, k)` indices of cleaned rows, nearest first. Ties go by a fixed shuffle, not by position."""
+    """`(m, k)` indices of cleaned rows, nearest first. Ties go by a fixed shuffle."""
     order = shuffled(data.weights)
     if left_out is not None:
         left_out = LeftOut(left_out.rows[:, order], left_out.queries)

@@ -23,7 +23,7 @@ Callback = Callable[[Progress], Any]
 
 
 class Plan(NamedTuple):
-    """A step finds the neighbours of some rows afresh, and then makes `updates` optimizer updates."""
+    """A step finds the neighbours of some rows afresh, then makes `updates` optimizer updates."""
 
     steps: int
     updates: int
@@ -73,7 +73,7 @@ def train(
     shape = (1, plan.batch * plan.updates) if searches else (plan.updates, plan.batch)
 
     def draw(step: Array) -> Array:
-        """The next rows of a stream that visits each once an epoch, from a fresh start each time."""
+        """The next rows of a stream that visits each once an epoch, each from a fresh start."""
         place = step.astype(jnp.uint32) * (shape[0] * shape[1]) + jnp.arange(
             shape[0] * shape[1], dtype=jnp.uint32
         )

@@ -184,6 +184,12 @@ def starting_params(data: Data, r: ArrayLike = 0.6) -> Params:
     return Params(log_weights, jnp.log(jnp.asarray(r, float)))
 
 
+def nan_if_bad(params: Params, data: Data) -> Params:
+    """`data.checked` for logarithms. On CPU, XLA folds exp(a literal NaN) to any number."""
+    valid = jnp.asarray(data.valid, float)
+    return Params(*(leaf * (valid / valid) for leaf in params))
+
+
 def own_neighbors(data: Data, k: int) -> Array:
     labels = own_labels(data)
     return nearest(data, data.X, k, LeftOut(labels, labels.T))
@@ -207,7 +213,8 @@ def float_targets(targets: ArrayLike) -> ArrayLike:
 def checked_params(params: Params, data: Data, name: str = "params") -> Params:
     if not isinstance(params, Params):
         raise TypeError(
-            f"{name} must be jkr.vsm.Params; got {type(params).__name__}. vsm.fit returns (params, losses)"
+            f"{name} must be jkr.vsm.Params; got {type(params).__name__}. "
+            "vsm.fit returns (params, losses)"
         )
     log_weights, log_r = (to_float(numeric(leaf, name)) for leaf in params)
     if log_weights.shape != data.X.shape[1:] or log_r.shape != ():
@@ -223,7 +230,7 @@ def checked_params(params: Params, data: Data, name: str = "params") -> Params:
 @compiled
 def _init(data: Data, r: Array) -> Params:
     data = data.cleaned()
-    return data.checked(starting_params(data, r))
+    return nan_if_bad(starting_params(data, r), data)
 
 
 @compiled

@@ -130,4 +130,4 @@ def _fit(
         callback,
     )
     data = dataclasses.replace(data, valid=data.valid & jnp.isfinite(losses[0]))
-    return data.checked((absolute(best), losses))
+    return model.nan_if_bad(absolute(best), data), data.checked(losses)
