@@ -10,7 +10,15 @@ from pathlib import Path
 from benchmarks import report
 
 # name: whether it reads the benchmark data folder
-SUITES = {"speed": False, "memory": False, "references": True, "rules": True}
+SUITES = {
+    "speed": False,
+    "memory": False,
+    "references": True,
+    "rules": True,
+    "vsm": True,
+    "nca": True,
+    "neighbors": True,
+}
 
 
 def main():

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-PACKAGES = ("jax", "numpy", "pykeops", "kernelsmooth", "statsmodels")
+PACKAGES = ("jax", "numpy", "pykeops", "kernelsmooth", "statsmodels", "scikit-learn", "faiss-cpu")
 
 
 class Timing(NamedTuple):

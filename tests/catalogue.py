@@ -6,10 +6,12 @@ To add a function, give it an `Entry` in `FUNCTIONS`.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from support import sample
 
 import jkr
+from jkr import vsm
 
 
 class Inputs(NamedTuple):
@@ -33,6 +35,8 @@ class Entry(NamedTuple):
     per_row: bool = False  # the result's last axis runs over the rows
     differentiable: bool = True
     counts_rows: bool = False  # so a weight of 2 differs from a repeated row
+    averages_y: bool = True  # if differentiable, the first array is a weighted mean of y
+    ignores_order: bool = True  # of the rows
 
 
 GRID = np.array([0.5, 1, 2], np.float32)
@@ -48,6 +52,33 @@ def _rule(constructor, **options):
         return jkr.select_bandwidth(a.X, a.y, a.queries, rule)
 
     return Entry(select, length_powers=(0, 1, 0, 0), counts_rows=True)
+
+
+def _start(a):
+    return vsm.init(a.X, weights=a.weights)
+
+
+def _lists(a):
+    return vsm.neighbors(_start(a), a.X, weights=a.weights)
+
+
+def _lengths(params):
+    return jnp.exp(-params.log_weights), params.log_r
+
+
+def _listed_y(a):
+    """The neighbours' y stands for their indices, which depend on the rows' order."""
+    lists = _lists(a).T
+    return jnp.where(lists >= 0, jnp.asarray(a.y, float)[lists], np.nan)
+
+
+def _fit(a):
+    params, losses = vsm.fit(a.X, a.y, steps=2, weights=a.weights)
+    return *_lengths(params), losses
+
+
+def _dropped(a):
+    return ~vsm.thin(_start(a), a.X, 1.0 * (a.y > -1), weights=a.weights)
 
 
 FUNCTIONS = {
@@ -67,7 +98,9 @@ FUNCTIONS = {
         differentiable=False,
     ),
     "smoother_weights": Entry(
-        lambda a: jkr.smoother_weights(a.X, a.queries, a.h, weights=a.weights), per_row=True
+        lambda a: jkr.smoother_weights(a.X, a.queries, a.h, weights=a.weights),
+        per_row=True,
+        averages_y=False,
     ),
     "loo_estimate": Entry(
         lambda a: jkr.loo_estimate(a.X, a.y, a.h, weights=a.weights),
@@ -92,6 +125,31 @@ FUNCTIONS = {
     "rules.theory": _rule(jkr.rules.theory, d0=2),
     "rules.plug_in": _rule(jkr.rules.plug_in, knots=20),
     "rules.calibrated": _rule(jkr.rules.calibrated),
+    "nearest_neighbors": Entry(
+        lambda a: jkr.nearest_neighbors(a.X, a.queries, 4, weights=a.weights)[0],
+        length_powers=(1,),
+        counts_rows=True,
+        averages_y=False,
+    ),
+    "vsm.init": Entry(
+        lambda a: _lengths(_start(a)), length_powers=(1, 0), per_query=False, averages_y=False
+    ),
+    "vsm.neighbors": Entry(_listed_y, per_query=False, per_row=True, differentiable=False),
+    "vsm.loss": Entry(
+        lambda a: vsm.loss(_start(a), a.X, a.y, _lists(a), weights=a.weights),
+        per_query=False,
+        counts_rows=True,
+        averages_y=False,
+    ),
+    "vsm.predict": Entry(
+        lambda a: vsm.predict(_start(a), a.X, a.y, a.queries, weights=a.weights), counts_rows=True
+    ),
+    "vsm.fit": Entry(
+        _fit, length_powers=(1, 0, 0), per_query=False, differentiable=False, counts_rows=True
+    ),
+    "vsm.thin": Entry(
+        _dropped, per_query=False, per_row=True, differentiable=False, ignores_order=False
+    ),
 }
 RUN_BY_OTHERS = {"select_bandwidth"}  # each rule's entry calls it
 

@@ -9,7 +9,9 @@ import numpy as np
 
 @functools.cache
 def jitted(function):
-    static = {"degree", "knots", "inclusive"} & set(inspect.signature(function).parameters)
+    static = {"degree", "knots", "inclusive", "num_neighbors"} & set(
+        inspect.signature(function).parameters
+    )
     return jax.jit(function, static_argnames=tuple(static))
 
 

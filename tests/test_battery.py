@@ -27,12 +27,15 @@ def first_array(name):
 def public_functions(module):
     members = inspect.getmembers(module, lambda each: callable(each) and not inspect.isclass(each))
     if module is not jkr:
-        members = [(name, each) for name, each in members if each.__module__ == module.__name__]
+        members = [
+            (name, each) for name, each in members if each.__module__.startswith(module.__name__)
+        ]
     return {name for name, _ in members if not name.startswith("_")}
 
 
 def test_every_public_function_is_in_the_catalogue():
     public = public_functions(jkr) | {f"rules.{name}" for name in public_functions(jkr.rules)}
+    public |= {f"vsm.{name}" for name in public_functions(jkr.vsm)}
     assert public == set(FUNCTIONS) | RUN_BY_OTHERS
 
 

@@ -235,7 +235,7 @@ def test_constant_y_gives_no_nan(name):
     a = inputs()
     results = jax.tree.leaves(FUNCTIONS[name].call(a._replace(y=0 * a.y + 3)))
     assert not any(np.isnan(each).any() for each in results)
-    if FUNCTIONS[name].differentiable and name != "smoother_weights":
+    if name in names(differentiable=True, averages_y=True):
         assert_close(results[0], np.full(results[0].shape, 3))
 
 

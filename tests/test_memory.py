@@ -39,3 +39,16 @@ def test_selecting_a_bandwidth():
         return jkr.select_bandwidth(X, y, queries, jkr.rules.plug_in(X, y, knots=20))
 
     assert footprint(select, (N, 3), (N,), (N, 3)) < LIMIT
+
+
+@pytest.mark.parametrize("d", [3, 16])
+def test_nearest_neighbors_and_their_gradient(d):
+    both = jax.value_and_grad(lambda *points: jkr.nearest_neighbors(*points, 10)[0].sum(), (0, 1))
+    assert footprint(both, (N, d), (N, d)) < LIMIT
+
+
+def test_fitting_vsm_and_predicting():
+    def predict(X, y, queries):
+        return jkr.vsm.predict(jkr.vsm.fit(X, y)[0], X, y, queries)
+
+    assert footprint(predict, (N, 16), (N,), (N, 16)) < LIMIT

@@ -20,7 +20,7 @@ def arrays(name, a):
     return tuple(np.array(leaf) for leaf in jax.tree.leaves(FUNCTIONS[name].call(a)))
 
 
-@every_function
+@pytest.mark.parametrize("name", names(ignores_order=True))
 def test_permutation(name, seed):
     a = inputs(seed)
     order, expected = np.random.default_rng(seed).permutation(len(a.X)), arrays(name, a)
@@ -45,7 +45,7 @@ def test_scale(name, seed):
     assert_close(restored, arrays(name, a))
 
 
-@pytest.mark.parametrize("name", sorted(set(names(differentiable=True)) - {"smoother_weights"}))
+@pytest.mark.parametrize("name", names(differentiable=True, averages_y=True))
 def test_estimates_follow_an_affine_map_of_y(name, seed):
     a, unit = inputs(seed), (1e-4, -3.0, 1e4)[seed]
     mapped = arrays(name, a._replace(y=unit * (a.y + 7)))[0]
