@@ -12,7 +12,7 @@ from benchmarks import report
 SIGNALS = ("blocks", "bumps", "heavisine", "doppler")
 SEEDS = (0, 1, 2)
 FOLDS = 10
-SETTINGS = (("box", 0), ("epanechnikov", 1))
+SETTINGS = (("box", 0),)  # the rules' defaults; add pairs to compare others
 METHODS = ("calibrated", "plug_in", "cv_bandwidth")
 COLUMNS = (*METHODS, "calibrated / cv")
 REAL = {
@@ -22,7 +22,7 @@ REAL = {
 
 
 def run(options):
-    for name, degree in SETTINGS[:1] if options.smoke else SETTINGS:
+    for name, degree in SETTINGS:
         settings = {"kernel": getattr(jkr.kernels, name), "degree": degree}
         report.table(
             f"Known truth, {name} kernel, degree {degree}: MSE over the yardstick's",

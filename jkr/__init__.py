@@ -1,6 +1,15 @@
 """Kernel regression in JAX that tunes itself."""
 
 from jkr import kernels, metrics, rules, vsm
+from jkr.auto.api import (
+    feature_importance,
+    fit,
+    fit_classifier,
+    predict,
+    predict_interval,
+    predict_labels,
+)
+from jkr.auto.model import Model, Prediction
 from jkr.cross_validation import cv_bandwidth
 from jkr.lepski import Rule, Selection, admissible_bandwidths, select_bandwidth, sigma_hat
 from jkr.neighbors import nearest_neighbors
@@ -17,12 +26,17 @@ from jkr.status import Status
 
 __all__ = [
     "LocalFit",
+    "Model",
+    "Prediction",
     "Rule",
     "Selection",
     "Status",
     "admissible_bandwidths",
     "ball_mass",
     "cv_bandwidth",
+    "feature_importance",
+    "fit",
+    "fit_classifier",
     "kernel_estimate",
     "kernel_path",
     "kernels",
@@ -30,6 +44,9 @@ __all__ = [
     "loo_estimate",
     "metrics",
     "nearest_neighbors",
+    "predict",
+    "predict_interval",
+    "predict_labels",
     "rules",
     "select_bandwidth",
     "sigma_hat",

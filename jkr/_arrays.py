@@ -42,6 +42,13 @@ def is_missing(entry: Any) -> bool:
     return entry is None or type(entry).__name__ == "NAType" or bool(entry != entry)
 
 
+def missing(values: np.ndarray) -> np.ndarray:
+    """Where a flat array of any dtype holds None, NaN, NaT or pandas' NA."""
+    if values.dtype != object:
+        return values != values
+    return np.array([is_missing(value) for value in values], bool)
+
+
 def _from_objects(array: np.ndarray, source: Any, name: str) -> np.ndarray:
     """Mixed columns as float64, with NaN for None and pandas' NA."""
     floats = np.empty(array.shape)

@@ -13,16 +13,19 @@ from jkr._engine.pairs import View, over_pairs
 from jkr._engine.solve import terms
 from jkr._jax import compiled, ratio, root
 from jkr.cross_validation import Probes
-from jkr.kernels import Kernel
+from jkr.kernels import Kernel, box
 from jkr.lepski import Intersection, Rule
 
+KNOTS = 48
 _PROBES = 8192
 _WIDTH_FACTORS = 2.0 ** np.arange(-3, 6)  # κ
 _STANDARD_ERRORS = 1.0  # by which adapting must win, since it is the best of many tries
 
 
 @compiled
-def calibrate(data: Data, kernel: Kernel, *, degree: int, knots: int, inclusive: bool) -> Rule:
+def calibrate(
+    data: Data, kernel: Kernel = box, *, degree: int = 0, knots: int = KNOTS, inclusive: bool = True
+) -> Rule:
     data = lax.stop_gradient(data.cleaned())
     rows = cross_validation.probes(data, _PROBES)
     grid = jnp.geomspace(*cross_validation.scales(data, kernel), knots)

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jkr._jax import along, finite_rows, nan_unless, pytree, ratio, root, static
@@ -69,7 +68,8 @@ class Data:
 
     def checked(self, results: T) -> T:
         """Makes every float NaN if the data were bad; by a product, so gradients are NaN too."""
-        factor = jnp.where(self.valid, 1, np.nan)
+        # Not a literal NaN, whose exp() XLA may fold to any number.
+        factor = jnp.asarray(self.valid, float) / jnp.asarray(self.valid, float)
         return jax.tree.map(lambda a: a * factor if a.dtype.kind == "f" else a, results)
 
     def outputs(self, values: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jkr._arrays import count, is_missing, is_traced, numeric, positive, require, to_float, xp
+from jkr._arrays import count, is_traced, missing, numeric, positive, require, to_float, xp
 from jkr._data import Data, Queries
 from jkr.metrics import Custom, Metric, MetricLike, as_metric, euclidean
 
@@ -46,7 +46,7 @@ def rows_and_queries(
 def queries_for(data: Data, queries: Any) -> Queries:
     """Flattens the batch axes, and moves the queries to the origin of `data`."""
     array = numeric(queries, "queries")
-    batch = _batch_shape(array.shape, data.point, len(data.X))
+    batch = batch_shape(array.shape, data.point, len(data.X))
     array = array.reshape(math.prod(batch), *data.X.shape[1:])
     if data.X.dtype.kind != "f":
         return Queries(_codes(array, "queries"), batch)
@@ -91,9 +91,7 @@ def degree(value: Any, metric: Metric) -> int:
         raise ValueError(f"degree must be 0, 1 or 2; got {value}")
     if value and not metric.has_offsets:
         kind = type(metric).__name__.lower()
-        raise ValueError(
-            f"degree={value} needs offsets, and a {kind} metric has none; use degree=0"
-        )
+        raise ValueError(f"degree={value} needs offsets, which a {kind} metric lacks")
     return int(value)
 
 
@@ -216,14 +214,7 @@ def _groups(groups: Any, weights: Any, shape: tuple[int, ...]) -> Any:
     return codes
 
 
-def missing(values: np.ndarray) -> np.ndarray:
-    """Where a flat array of any dtype holds None, NaN, NaT or pandas' NA."""
-    if values.dtype != object:
-        return values != values
-    return np.array([is_missing(value) for value in values], bool)
-
-
-def _batch_shape(shape: tuple[int, ...], point: tuple[int, ...], n: int) -> tuple[int, ...]:
+def batch_shape(shape: tuple[int, ...], point: tuple[int, ...], n: int) -> tuple[int, ...]:
     if point == ():
         return shape[:1] if len(shape) == 2 and shape[1] == 1 else shape
     if shape[-len(point) :] == point:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jkr import _inputs, _precision
 from jkr._data import Data, Queries
 from jkr._engine import estimates
+from jkr._engine.pairs import LeftOut
 from jkr._jax import compiled, finite_rows, nan_unless, pytree, ratio, static
 from jkr.kernels import Kernel, box
 from jkr.metrics import Metric
@@ -200,11 +201,21 @@ def _checked_bounds(data: Data, queries: Queries, rule: Rule) -> tuple[tuple[Arr
     return queries.batched((variance, admissible & ~jnp.isnan(variance))), worst
 
 
-@compiled
-def _select(data: Data, queries: Queries, rule: Rule) -> Selection:
-    data, queries = _cleaned(data, queries, rule)
-    means, masses = estimates.path(data, queries.points, rule.bandwidths, rule.kernel, rule.degree)
-    variances, admissible = _bounds(data, queries.points, rule, masses)
+class Choice(NamedTuple):
+    """`Selection` for cleaned rows and flat queries."""
+
+    mean: Array
+    bandwidth: Array
+    sigma_hat: Array
+    mass: Array
+    admissible: Array  # whether any bandwidth was
+
+
+def choose(data: Data, points: Array, rule: Rule, left_out: LeftOut | None = None) -> Choice:
+    means, masses = estimates.path(
+        data, points, rule.bandwidths, rule.kernel, rule.degree, left_out
+    )
+    variances, admissible = _bounds(data, points, rule, masses)
 
     def widen(common: Intersection, at_h: tuple[Array, Array, Array]) -> tuple[Intersection, Array]:
         return common.meet(rule, *at_h)
@@ -214,15 +225,23 @@ def _select(data: Data, queries: Queries, rule: Rule) -> Selection:
     # The last that qualifies; or, if none does, the top of the grid.
     chosen = len(qualifies) - 1 - jnp.argmax(qualifies[::-1], 0)
     at = (jnp.arange(len(chosen)), chosen)
-    h, empty = rule.bandwidths[chosen], (masses[at] == 0) & (not rule.kernel.in_logs)
-    mean = queries.checked(data, means[at] + data.level)
+    return Choice(means[at], rule.bandwidths[chosen], variances[at], masses[at], admissible.any(1))
+
+
+@compiled
+def _select(data: Data, queries: Queries, rule: Rule) -> Selection:
+    data, queries = _cleaned(data, queries, rule)
+    choice = choose(data, queries.points, rule)
+    empty, mean = (
+        (choice.mass == 0) & (not rule.kernel.in_logs),
+        queries.checked(data, choice.mean + data.level),
+    )
     finite = finite_rows(mean)
     status = flags(
         EMPTY_BALL=finite & empty,
-        NO_ADMISSIBLE=finite & ~admissible.any(1),
+        NO_ADMISSIBLE=finite & ~choice.admissible,
         NON_FINITE=~finite,
-        LOW_PRECISION=finite & (_precision.judge(data, queries, h, empty)[0] > 0.01),
+        LOW_PRECISION=finite & (_precision.judge(data, queries, choice.bandwidth, empty)[0] > 0.01),
     )
-    return queries.batched(
-        Selection(data.outputs(mean), *nan_unless(finite, (h, variances[at])), status)
-    )
+    rest = nan_unless(finite, (choice.bandwidth, choice.sigma_hat))
+    return queries.batched(Selection(data.outputs(mean), *rest, status))

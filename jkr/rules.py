@@ -110,7 +110,7 @@ def calibrated(
     y: ArrayLike,
     *,
     degree: int = 0,
-    knots: int = 48,
+    knots: int = _calibration.KNOTS,
     kernel: KernelLike = box,
     metric: MetricLike = euclidean,
     weights: ArrayLike | None = None,

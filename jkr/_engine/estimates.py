@@ -26,6 +26,7 @@ class Estimate(NamedTuple):
     mass: Array
     effective_neighbors: Array
     empty: Array
+    variance: Array  # Σ ℓ²/w, with weights that average 1
     smoother: Array  # (n,)
 
 
@@ -105,6 +106,7 @@ def _at(data: Data, view: View, h: Array, kernel: Kernel, degree: int) -> Estima
         mass=jnp.where(empty, 0, sums[0] * factor),
         effective_neighbors=jnp.where(empty, 0, 1 / (shares**2).sum()),
         empty=empty,
+        variance=ratio(fit.smoother**2, data.weights).sum() * data.weights.sum() / data.size,
         smoother=fit.smoother,
     )
 

@@ -23,15 +23,22 @@ def own_labels(data: Data) -> Array:
 
 def tuning_labels(data: Data) -> Array:
     """`(kinds, n)` labels under which a row also leaves out its exact copies, in fours."""
-    n = len(data.X)
-    rows = jnp.concatenate([_words(data.X), _words(data.y)], 1)
-    salt = mix(jnp.arange(1, rows.shape[1] + 1))
-    keys = mix(rows ^ salt).sum(1, dtype=jnp.uint32)
-    keys = jnp.where(data.weights > 0, keys, 0)
-    keys, order = lax.sort_key_val(keys, position := jnp.arange(n, dtype=jnp.int32))
-    first = lax.cummax(jnp.where(keys != jnp.roll(keys, 1), position, 0))
-    copies = jnp.zeros(n, jnp.int32).at[order].set(position - (position - first) % COPIES)
+    leader, rank = first_copy(data.weights > 0, data.X, data.y)
+    sizes = jnp.zeros_like(leader).at[leader].add(1)
+    copies = (jnp.cumsum(sizes, dtype=jnp.int32) - sizes)[leader] + rank - rank % COPIES
     return copies[None] if data.groups is None else jnp.stack([copies, data.groups])
+
+
+def first_copy(present: Array, *columns: Array) -> tuple[Array, Array]:
+    """For each row, the index of the first that equals it, and how many such come before it."""
+    words = jnp.concatenate([_words(each) for each in columns], 1)
+    salts = mix(np.arange(1, 2 * words.shape[1] + 1)).reshape(2, 1, -1)
+    high, low = jnp.where(present, mix(words ^ salts).sum(2, dtype=jnp.uint32), 0)
+    position = jnp.arange(len(words), dtype=jnp.int32)
+    high, low, order = lax.sort((high, low, position), num_keys=2)
+    starts = (high != jnp.roll(high, 1)) | (low != jnp.roll(low, 1))
+    first = lax.cummax(jnp.where(starts, position, 0))
+    return position.at[order].set(order[first]), position.at[order].set(position - first)
 
 
 def has_others(labels: Array, weights: Array) -> Array:

@@ -17,6 +17,7 @@ from jkr._engine.tiles import map_queries
 from jkr._jax import compiled, ratio, root
 from jkr.metrics import Scaled, euclidean
 
+NEIGHBORS = 10  # J
 STABILIZER = 0.2  # λ
 _IGNORED = -60.0  # the log weight of a constant column: finite for optax, and 0 once squared
 
@@ -48,7 +49,7 @@ def neighbors(
     params: Params,
     X: ArrayLike,
     *,
-    num_neighbors: int = 10,
+    num_neighbors: int = NEIGHBORS,
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,
 ) -> Array:
@@ -114,7 +115,7 @@ def predict(
     targets: ArrayLike,
     queries: ArrayLike,
     *,
-    num_neighbors: int = 10,
+    num_neighbors: int = NEIGHBORS,
     weights: ArrayLike | None = None,
 ) -> Array:
     """pᵢ = Σⱼ nⱼsᵢⱼ / Σⱼ nⱼ over the J nearest rows, with nⱼ = exp(−dⱼ²/2σ²): `(*batch, *output)`.
@@ -184,12 +185,6 @@ def starting_params(data: Data, r: ArrayLike = 0.6) -> Params:
     return Params(log_weights, jnp.log(jnp.asarray(r, float)))
 
 
-def nan_if_bad(params: Params, data: Data) -> Params:
-    """`data.checked` for logarithms. On CPU, XLA folds exp(a literal NaN) to any number."""
-    valid = jnp.asarray(data.valid, float)
-    return Params(*(leaf * (valid / valid) for leaf in params))
-
-
 def own_neighbors(data: Data, k: int) -> Array:
     labels = own_labels(data)
     return nearest(data, data.X, k, LeftOut(labels, labels.T))
@@ -230,7 +225,7 @@ def checked_params(params: Params, data: Data, name: str = "params") -> Params:
 @compiled
 def _init(data: Data, r: Array) -> Params:
     data = data.cleaned()
-    return nan_if_bad(starting_params(data, r), data)
+    return data.checked(starting_params(data, r))
 
 
 @compiled

@@ -22,7 +22,7 @@ def thin(
     X: ArrayLike,
     targets: ArrayLike,
     *,
-    num_neighbors: int = 10,
+    num_neighbors: int = model.NEIGHBORS,
     confidence: ArrayLike = 0.6,
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,

@@ -31,7 +31,7 @@ def fit(
     *,
     optimizer: optax.GradientTransformation | None = None,
     params: Params | None = None,
-    num_neighbors: int = 10,
+    num_neighbors: int = model.NEIGHBORS,
     stabilizer: ArrayLike = model.STABILIZER,
     steps: int = _PLAN.steps,
     weights: ArrayLike | None = None,
@@ -71,7 +71,7 @@ def fit(
     data = _inputs.rows(
         X, model.float_targets(targets), weights=weights, groups=groups, y_name="targets"
     )
-    return _fit(
+    return fit_rows(
         data,
         None if params is None else model.checked_params(params, data),
         scalar(stabilizer, "stabilizer", or_zero=True),
@@ -84,15 +84,15 @@ def fit(
 
 
 @compiled
-def _fit(
+def fit_rows(
     data: Data,
     start: Params | None,
-    stabilizer: Array,
+    stabilizer: ArrayLike,
     key: Array | None,
     *,
-    optimizer: optax.GradientTransformation,
-    k: int,
-    plan: Plan,
+    optimizer: optax.GradientTransformation = _ADAM,
+    k: int = model.NEIGHBORS,
+    plan: Plan = _PLAN,
     callback: Callback | None,
 ) -> tuple[Params, Array]:
     data = in_shuffled_order(lax.stop_gradient(data.cleaned()))
@@ -130,4 +130,4 @@ def _fit(
         callback,
     )
     data = dataclasses.replace(data, valid=data.valid & jnp.isfinite(losses[0]))
-    return model.nan_if_bad(absolute(best), data), data.checked(losses)
+    return data.checked((absolute(best), losses))

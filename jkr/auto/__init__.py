@@ -1,0 +1,1 @@
+"""`fit` and `predict`: the two papers joined, with no settings."""

@@ -1,0 +1,176 @@
+"""The default method: fit many candidates, and let each query choose among them."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jkr._engine.tiles import map_tiles, tile_size
+from jkr._jax import pytree, ratio
+from jkr.auto import cells, ladder, landmarks, mixing, ridge
+from jkr.auto.candidates import Candidates, Guess, join, onto_simplex
+from jkr.auto.cells import NEIGHBORS, Level, Near
+from jkr.auto.geometry import Geometry
+from jkr.auto.mixing import Around
+from jkr.auto.sites import Probe, Rows, listed, without_wild
+from jkr.metrics import Embedded
+
+RIDGE_NEIGHBORS = 96
+
+
+class Asked(NamedTuple):
+    """Queries, or rows as probes, with their nearest sites."""
+
+    points: Array
+    plain: Array  # the same before the learned map
+    probes: Probe
+    index: Array  # (m, J)
+    distances: Array  # (m, J)
+
+
+@pytree
+class Adaptive:
+    shape: ridge.Shape | None
+    levels: list[Level]
+    ridges: landmarks.Ridge | None
+    centres: Array | None  # of the ridges' views
+    shares: Array | None  # of the classes, about which y is centred
+    extent: Array  # the bandwidth that stands for the overall mean
+    losses: list[Array]  # at each scale, RSS/σ² of each site or cell under each candidate
+    priors: Array | None  # (scales, C)
+
+    def guess(self, geometry: Geometry, asked: Asked) -> Guess:
+        assert self.priors is not None
+        priors = self.priors
+
+        def on_tile(tile: Asked) -> Guess:
+            candidates, arounds = self._candidates(geometry, tile)
+            totals = [each.total(table) for each, table in zip(arounds, self.losses)]
+            allowed = self._allowed(geometry)
+            return mixing.blend(
+                candidates, mixing.likelihoods(jnp.stack(totals), allowed), priors, self._active()
+            )
+
+        return map_tiles(on_tile, asked, self._tile(geometry))
+
+    def _candidates(self, geometry: Geometry, asked: Asked) -> tuple[Candidates, list[Around]]:
+        """`(m, C, …)` candidates, and the neighbourhoods that judge them."""
+        sites, m = geometry.sites, len(asked.points)
+        y, weights = jax.vmap(listed, (None, 0, 0))(sites, asked.index, asked.probes)
+        index, distances, *values = (
+            each[:, :NEIGHBORS] for each in (asked.index, asked.distances, y, weights)
+        )
+        near = Near(index, distances, geometry.main_offsets_to(asked.points, index), *values)
+        parts = [jax.vmap(lambda each: ladder.climb(each, ladder.SITE_RUNGS))(near)]
+        arounds = [mixing.around(index, distances)]
+        if self.shape is not None:
+            offsets = jax.vmap(geometry.offsets)(asked.points, sites.points[asked.index])
+            parts.append(
+                jax.vmap(ridge.local_ridge, (None, 0, 0, 0))(self.shape, offsets, y, weights)
+            )
+        if self.levels:
+            near = cells.near(self.levels, geometry, asked.points, asked.probes)
+            scales = range(min(len(self.levels), mixing.SCALES - 1))
+            arounds += [mixing.around(near.index[:, i], near.distances[:, i]) for i in scales]
+            # The levels join the batch, so that the ladder is compiled once for them all.
+            wide = jax.vmap(lambda each: ladder.climb(each, ladder.CELL_RUNGS))(
+                jax.tree.map(lambda field: lax.collapse(field, 0, 2), near)
+            )
+            parts.append(jax.tree.map(lambda field: field.reshape(m, -1, *field.shape[2:]), wide))
+        if self.ridges is not None and self.centres is not None:
+            views = _views(geometry, asked.points, asked.plain) - self.centres[:, None]
+            parts.append(landmarks.predict(self.ridges, views, asked.probes))
+        parts.append(self._overall(geometry, asked.probes))
+        candidates = join(parts, 1)
+        if self.shares is not None:
+            candidates = candidates._replace(
+                mean=onto_simplex(candidates.mean + self.shares) - self.shares
+            )
+        return candidates, arounds
+
+    def _overall(self, geometry: Geometry, probes: Probe) -> Candidates:
+        """The mean of y, which is 0 until a probe is taken out."""
+        total = geometry.sites.weights.sum()
+        mean = -probes.y * ratio(probes.taken, total - probes.taken)[:, None]
+        ones = jnp.ones((len(mean), 1))
+        return Candidates(mean[:, None], ones / total, ones * self.extent)
+
+    def _allowed(self, geometry: Geometry) -> Array:
+        """Padding can add levels that the rows alone would not have had."""
+        degrees = 1 if geometry.axes is None else 3
+        first = jnp.ones(degrees * len(ladder.SITE_RUNGS) + (self.shape is not None), bool)
+        wide = [jnp.full(degrees * len(ladder.CELL_RUNGS), level.active) for level in self.levels]
+        last = jnp.ones(1 + (0 if self.ridges is None else len(self.ridges.width)), bool)
+        return jnp.concatenate([first, *wide, last])
+
+    def _active(self) -> Array:
+        return jnp.array([True] + [level.active for level in self.levels[: mixing.SCALES - 1]])
+
+    def _tile(self, geometry: Geometry) -> int:
+        columns = geometry.sites.points[0].size + geometry.sites.y.shape[1]
+        return tile_size(
+            4096 + (0 if self.shape is None else RIDGE_NEIGHBORS**2) + NEIGHBORS * columns
+        )
+
+
+def fit(
+    geometry: Geometry,
+    rows: Rows,
+    asked: Asked,
+    plain: Array,
+    shape: ridge.Shape | None,
+    shares: Array | None,
+    grouped: bool,
+) -> tuple[Adaptive, Guess]:
+    """The method, and its leave-one-out guess at each row. `plain` are the sites, unmapped."""
+    sites, n, site = geometry.sites, len(plain), rows.probes.site
+    ridges = centres = None
+    # Leverage can take out a row and its copies, but not a group.
+    if isinstance(geometry.metric, Embedded) and not grouped:
+        tame = without_wild(sites, rows)
+        views = _views(geometry, sites.points, plain)
+        centres = ratio(tame.weights @ views, tame.weights.sum())
+        widths = jnp.array([0.5, 1, 1 if shape is not None else 0.25])
+        ridges = landmarks.fit(views - centres[:, None], widths, tame, shares)
+    extent = geometry.distances(sites.points[0], jnp.arange(n)).max()
+    method = Adaptive(
+        shape, cells.coarsen(geometry, rows), ridges, centres, shares, extent, [], None
+    )
+
+    candidates, arounds = map_tiles(
+        lambda tile: method._candidates(geometry, tile), asked, method._tile(geometry)
+    )
+    allowed, evidence = method._allowed(geometry), rows.evidence * (rows.tame > 0)
+    losses = ((candidates.mean - rows.probes.y[:, None]) ** 2).sum(2) * (rows.precision * evidence)[
+        :, None
+    ]
+    losses = jnp.where(allowed, losses, losses[:, :1])
+    homes = [site] + [level.cell[site] for level in method.levels[: mixing.SCALES - 1]]
+    sizes = [n] + [len(level.sums) for level in method.levels]
+
+    def others(scale: int, values: Array) -> tuple[Array, Array]:
+        """The table of `values` by site or cell, and its sum around each row without that row."""
+        table, near = jax.ops.segment_sum(values, homes[scale], sizes[scale]), arounds[scale]
+        total = map_tiles(
+            lambda tile: tile.total(table), near, tile_size(mixing.REACH * values.shape[1])
+        )
+        return table, jnp.maximum(total - near.share_of(homes[scale]) * values, 0)
+
+    local = jnp.ones(n)
+    if shares is None:  # a class's variance is 0 in pure regions, and tells nothing of noise
+        sums = others(0, jnp.concatenate([evidence[:, None], losses], 1))[1]
+        local = ratio(sums[:, 1:].min(1), sums[:, 0])
+    losses = losses / mixing.noise_levels(local, losses, evidence)[:, None]
+    tables, totals = zip(*(others(scale, losses) for scale in range(len(homes))))
+    likelihoods = mixing.likelihoods(jnp.stack(totals), allowed)
+    priors = lax.map(lambda each: mixing.prior(each, evidence, allowed), likelihoods)
+    method = dataclasses.replace(method, losses=list(tables), priors=priors)
+    return method, mixing.blend(candidates, likelihoods, priors, method._active())
+
+
+def _views(geometry: Geometry, points: Array, plain: Array) -> Array:
+    """Two ridges work in the learned metric. The third does not, in case the learning overfits."""
+    flat = geometry.flat(points)
+    return jnp.stack([flat, flat, geometry.flat(plain)])

@@ -1,0 +1,145 @@
+"""Error bars and class probabilities, calibrated on the leave-one-out guesses at the rows."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jkr._engine.tiles import map_tiles, tile_size
+from jkr._jax import pytree, ratio, root
+from jkr.auto import mixing
+from jkr.auto.adaptive import Asked
+from jkr.auto.candidates import Guess
+from jkr.auto.sites import Rows, Sites
+
+_REACHES = (12, 63)
+_MOST_SCORES = 8192
+_POWERS = 2.0 ** np.arange(-0.5, 1.3, 0.125)
+_FLOORS = 10.0 ** np.arange(-4.5, -0.4, 0.5)
+
+
+@pytree
+class Errors:
+    """How wrong a guess tends to be, from place to place."""
+
+    table: Array  # (n, 1 + k): each site's rows, and the sum of their absolute residuals
+    blend: Array  # (k, 4): how each of `_signs` adds to the expected absolute residual
+    scores: Array  # (S, k), ascending: |residual| over its expectation; inf for an absent row
+    ranks: Array  # (S, k): the level that each score reaches
+    noise: Array  # (k,): the mean square of those scores
+    correlation: Array | None  # (k,), of residuals within a group
+
+    def size(self, asked: Asked, guess: Guess) -> Array:
+        """`(m, k)`: the expected absolute residual of a new row."""
+        return (_signs(self.table, asked, guess) * self.blend).sum(2)
+
+    def stderr(self, sites: Sites, asked: Asked, guess: Guess) -> Array:
+        """Noise through the smoother's weights, and the doubt about which smoother to use."""
+        noise = self.noise * self.size(asked, guess) ** 2
+        variance = noise * (guess.variance / (1 + guess.variance))[:, None]
+        if self.correlation is not None:
+            variance *= (
+                1 + self.correlation * (_cluster_size(sites, self.table, asked, guess) - 1)[:, None]
+            )
+        return root(variance + guess.doubt)
+
+    def quantile(self, level: Array) -> Array:
+        """`(k,)`: the conformal multiple of `size`; inf if the rows are too few for this level."""
+        return jnp.where(self.ranks >= level, self.scores, jnp.inf).min(0)
+
+
+def fit(rows: Rows, asked: Asked, guess: Guess, groups: Array | None) -> Errors:
+    residuals, n = jnp.nan_to_num(rows.probes.y - guess.mean), len(guess.mean)
+    counted = rows.evidence * (rows.tame > 0)
+    own = counted[:, None] * jnp.concatenate([jnp.ones((n, 1)), jnp.abs(residuals)], 1)
+    table = jax.ops.segment_sum(own, rows.probes.site, n)
+    first = slice(_MOST_SCORES)
+    head, head_guess, head_own = jax.tree.map(lambda field: field[first], (asked, guess, own))
+    signs, sizes, weights = (
+        _signs(table, head, head_guess, head_own),
+        jnp.abs(residuals[first]),
+        counted[first],
+    )
+
+    def improve(_: int, blend: Array) -> Array:
+        # A multiplicative step on the Laplace likelihood, which keeps the blend positive.
+        inverse = ratio(1, (signs * blend).sum(2))
+        pull, push = (
+            jnp.einsum("n,nk,nkf->kf", weights, each, signs)
+            for each in (sizes * inverse**2, inverse)
+        )
+        return blend * root(ratio(pull, push, 1))
+
+    blend = lax.fori_loop(0, 30, improve, jnp.full(signs.shape[1:], 0.25))
+    scores = ratio(sizes, (signs * blend).sum(2))
+    noise = ratio(weights @ jnp.minimum(scores, 8) ** 2, weights.sum())
+    present = jnp.broadcast_to(rows.evidence[first, None], scores.shape)
+    scores, present = lax.sort_key_val(jnp.where(present > 0, scores, jnp.inf), present, 0)
+    ranks = jnp.cumsum(present, 0) / (present.sum(0) + 1)
+    correlation = (
+        None
+        if groups is None
+        else _correlation(residuals * (counted > 0)[:, None], counted > 0, groups)
+    )
+    return Errors(table, blend, scores, ranks, noise, correlation)
+
+
+def _signs(table: Array, asked: Asked, guess: Guess, own: Array | None = None) -> Array:
+    """`(m, k, 4)`: the mean absolute residual close by, farther out and overall; and the doubt."""
+    overall = ratio(table[:, 1:].sum(0), table[:, 0].sum())
+
+    def on_tile(tile: tuple[Asked, Array | None]) -> list[Array]:
+        means = []
+        for reach in _REACHES:
+            near = mixing.around(tile[0].index, tile[0].distances, reach)
+            sums = near.total(table)
+            if tile[1] is not None:
+                sums = jnp.maximum(sums - near.share_of(tile[0].probes.site) * tile[1], 0)
+            means.append((sums[:, 1:] + 0.01 * overall) / (sums[:, :1] + 0.01))
+        return means
+
+    means = map_tiles(on_tile, (asked, own), tile_size(_REACHES[-1] * table.shape[1]))
+    return jnp.stack([*means, jnp.broadcast_to(overall, guess.doubt.shape), root(guess.doubt)], 2)
+
+
+def _correlation(residuals: Array, present: Array, groups: Array) -> Array:
+    sums, counts = (
+        jax.ops.segment_sum(each, groups, len(groups)) for each in (residuals, 1.0 * present)
+    )
+    squares = (residuals**2).sum(0)
+    covariance = ratio((sums**2).sum(0) - squares, (counts * (counts - 1)).sum())
+    return jnp.clip(ratio(covariance * counts.sum(), squares), 0, 1)
+
+
+def _cluster_size(sites: Sites, table: Array, asked: Asked, guess: Guess) -> Array:
+    """How many rows of its own group a row behind each guess has beside it, itself included."""
+    counts = table[asked.index, 0] * (asked.index >= 0)
+    counts *= jnp.cumsum(counts, 1) - counts < ratio(1, guess.variance)[:, None] + 1e-3
+    labels = sites.labels[asked.index]
+    together = jnp.einsum(
+        "mi,mij,mj->m", counts, 1.0 * (labels[:, :, None] == labels[:, None]), counts
+    )
+    return jnp.maximum(ratio(together, counts.sum(1)), 1)
+
+
+def calibrated(probabilities: Array, power: Array, floor: Array) -> Array:
+    """p ∝ (p + ε)^γ, which is never 0."""
+    lifted = (jnp.maximum(probabilities, 0) + floor / probabilities.shape[-1]) ** power
+    return lifted / lifted.sum(-1, keepdims=True)
+
+
+def calibration(probabilities: Array, truth: Array, weights: Array) -> Array:
+    """The (γ, ε) with the least log loss. A weak prior holds γ at 1 where the rows say little."""
+    probabilities, truth, weights = (
+        jnp.nan_to_num(each[:_MOST_SCORES]) for each in (probabilities, truth, weights)
+    )
+
+    def log_loss(trial: Array) -> Array:
+        # One imagined row of no known class keeps a flawless fit from claiming certainty.
+        doubted = truth + 1 / (truth.shape[1] * weights.sum())
+        return 4 * jnp.log(trial[0]) ** 2 - weights @ (
+            doubted * jnp.log(calibrated(probabilities, *trial))
+        ).sum(1)
+
+    trials = jnp.stack(jnp.meshgrid(_POWERS, _FLOORS), -1).reshape(-1, 2)
+    return trials[jnp.argmin(lax.map(log_loss, trials))]

@@ -1,0 +1,86 @@
+"""Weighs the candidates at each query by their leave-one-out error on the rows around it."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jkr._jax import ratio, root
+from jkr.auto.candidates import Candidates, Guess
+
+SCALES = 3  # the sites, and the first two levels of cells: some 32, 128 and 512 rows
+REACH = 48
+_TEMPERATURE = 4.0
+_EM_ROWS, _EM_STEPS = 2048, 60
+
+
+class Around(NamedTuple):
+    """The sites or cells whose errors count at each query, and how much each counts."""
+
+    index: Array  # (m, J)
+    taper: Array  # (m, J)
+
+    def total(self, table: Array) -> Array:
+        """`(m, C)` sums of the table's rows."""
+        return jnp.einsum("mj,mjc->mc", self.taper, table[self.index])
+
+    def share_of(self, own: Array) -> Array:
+        """`(m, 1)`: how much each query's `own` site or cell counts."""
+        return (self.taper * (self.index == own[:, None])).sum(1, keepdims=True)
+
+
+def around(index: Array, distances: Array, reach: int = REACH) -> Around:
+    """A taper over the nearest `reach`, so that the mixture is continuous in the query."""
+    index, distances = index[:, : reach + 1], distances[:, : reach + 1]
+    rim = 1.001 * distances.max(1, keepdims=True)
+    taper = (1 - ratio(distances, rim) ** 2) * (index >= 0)
+    return Around(index, taper * ratio((index >= 0).sum(1) * 2 / 3, taper.sum(1))[:, None])
+
+
+def likelihoods(losses: Array, allowed: Array) -> Array:
+    """exp(−RSS/4σ²), relative to the best candidate's. `losses` are RSS/σ²."""
+    losses = jnp.where(allowed, losses, jnp.inf)
+    excess = (losses - lax.stop_gradient(losses).min(-1, keepdims=True)) / _TEMPERATURE
+    return jnp.where(excess < 40, jnp.exp(-jnp.minimum(excess, 40)), 0)
+
+
+def prior(likelihoods: Array, weights: Array, allowed: Array) -> Array:
+    """π, by EM on the first of the shuffled rows."""
+    likelihoods, weights = likelihoods[:_EM_ROWS], weights[:_EM_ROWS]
+
+    def step(_: int, shares: Array) -> Array:
+        return shares * (ratio(weights, likelihoods @ shares) @ likelihoods) / weights.sum() + 1e-12
+
+    return lax.fori_loop(0, _EM_STEPS, step, allowed / allowed.sum())
+
+
+def blend(candidates: Candidates, likelihoods: Array, priors: Array, active: Array) -> Guess:
+    """Averages the posteriors of the active scales. `likelihoods` are `(scales, m, C)`."""
+    posteriors = likelihoods * priors[:, None]
+    posteriors = posteriors / posteriors.sum(2, keepdims=True)
+    shares = (posteriors * (active / active.sum())[:, None, None]).sum(0)
+
+    def average(values: Array) -> Array:
+        return jnp.einsum("mc,mc...->m...", shares, values)
+
+    mean = average(candidates.mean)
+    measured = candidates.bandwidth > 0
+    log_bandwidth = ratio(
+        average(jnp.log(jnp.where(measured, candidates.bandwidth, 1))), average(1.0 * measured)
+    )
+    return Guess(
+        mean=mean,
+        variance=average(root(candidates.variance)) ** 2,  # the candidates share most of their rows
+        doubt=average((candidates.mean - mean[:, None]) ** 2),
+        bandwidth=jnp.exp(log_bandwidth),
+        status=jnp.zeros(len(mean), jnp.int32),
+    )
+
+
+def noise_levels(local: Array, losses: Array, evidence: Array) -> Array:
+    """σ² at each row, given each row's `local` mean loss under the best candidate there.
+
+    It is the geometric mean of the local and the overall level, since a few rows misjudge noise.
+    """
+    level = root(local + 1e-3 * ratio(losses.sum(0).min(), evidence.sum()))
+    return level * ratio(ratio(losses, level[:, None]).sum(0).min(), evidence.sum()) + 1e-12

@@ -1,0 +1,135 @@
+"""A fitted model, and its prediction in compiled code."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jkr import _precision
+from jkr._data import Data, Queries
+from jkr._jax import finite_rows, pytree, ratio, static
+from jkr.auto import errors as error_bars
+from jkr.auto import sites
+from jkr.auto.adaptive import RIDGE_NEIGHBORS, Adaptive, Asked
+from jkr.auto.cells import NEIGHBORS
+from jkr.auto.columns import Schema
+from jkr.auto.geometry import Frame, Geometry
+from jkr.auto.papers import Global, Lepski, Vsm
+from jkr.metrics import Metric
+from jkr.status import flags
+
+
+class Prediction(NamedTuple):
+    """A prediction, and how it was made.
+
+    Attributes:
+        mean: `(*batch, *output)`; for a classifier, `(*batch, classes)` probabilities.
+        stderr: of `mean`, from the local noise and the doubt about the local bandwidth.
+        bandwidth: `batch`, in `model.metric`: the user's units if X has one column or the metric
+            was given. For "adaptive" it is the geometric mean over the mixture.
+        effective_neighbors: `batch`, the number of rows whose plain mean would be as noisy.
+        status: `batch`, bits of `jkr.Status`.
+    """
+
+    mean: Array
+    stderr: Array
+    bandwidth: Array
+    effective_neighbors: Array
+    status: Array
+
+
+@pytree
+class Model:
+    """What `jkr.fit` returns: a pytree, which pickles. Only the attributes below are public.
+
+    Attributes:
+        metric: the metric in use, as any `metric=` takes it, on the numeric columns of X.
+        classes: a classifier's labels, in the order of its probabilities.
+    """
+
+    metric: Metric
+    importance: Array | None
+    ends: Data  # two rows: the least and the greatest of each column, with the data's origins
+    frame: Frame | None
+    geometry: Geometry
+    method: Adaptive | Global | Lepski | Vsm
+    errors: error_bars.Errors
+    y_centre: Array
+    y_scale: Array
+    row_weight: Array  # of an average row, in the sites' weights
+    reach: Array  # a query farther than this from every site is extrapolated
+    calibration: Array | None
+    schema: Schema | None = static(default=None)
+    labels: tuple[tuple[Any, ...], str] | None = static(
+        default=None
+    )  # the classes, and their dtype
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        return None if self.labels is None else np.array(self.labels[0], self.labels[1])
+
+
+def ask(
+    geometry: Geometry, points: Array, plain: Array, probes: sites.Probe | None, with_ridge: bool
+) -> Asked:
+    """Finds the nearest sites."""
+    count = RIDGE_NEIGHBORS if with_ridge else NEIGHBORS
+    index = sites.neighbors(geometry.sites, geometry.metric, points, count, probes)
+    probes = sites.no_probe(len(points), geometry.sites.y.shape[1]) if probes is None else probes
+    return Asked(points, plain, probes, index, geometry.all_distances(points, index))
+
+
+def mapped(frame: Frame | None, points: Array) -> tuple[Array, Array]:
+    """The user's points after the learned map, and before it."""
+    plain = points if frame is None else frame.standard(points)
+    return plain if frame is None else frame.learned(plain), plain
+
+
+def predict(model: Model, points: Array) -> tuple[Prediction, Array]:
+    """Flat results, and the expected absolute residual of a new row."""
+    ends, geometry, method = model.ends, model.geometry, model.method
+    queries = Queries(points, ()).cleaned(ends)
+    inside = queries.points
+    if isinstance(method, Adaptive) and ends.metric.monotone:
+        # Beyond the data it holds the value at their edge, where polynomials would run away.
+        inside = jnp.where(
+            inside < ends.X[0], ends.X[0], jnp.where(inside > ends.X[1], ends.X[1], inside)
+        )
+    asked = ask(
+        geometry,
+        *mapped(model.frame, inside),
+        None,
+        isinstance(method, Adaptive) and method.shape is not None,
+    )
+    guess = (
+        method.guess(geometry, asked)
+        if isinstance(method, Adaptive)
+        else method.guess(asked.points, None)
+    )
+
+    mean = model.y_centre + model.y_scale * guess.mean + ends.level
+    if model.calibration is not None:
+        mean = error_bars.calibrated(mean, *model.calibration)
+    stderr = model.y_scale * model.errors.stderr(geometry.sites, asked, guess)
+    size = model.y_scale * model.errors.size(asked, guess)
+    neighbors = ratio(1, guess.variance * model.row_weight)
+    queries = Queries(queries.points, (), queries.valid & (asked.index[:, 0] != -2))
+    mean, stderr, size, h, neighbors = queries.checked(
+        ends, (mean, stderr, size, guess.bandwidth, neighbors)
+    )
+
+    gap = geometry.all_distances(mapped(model.frame, queries.points)[0], asked.index[:, :1])[:, 0]
+    coarse = _coarseness(model, inside) > 0.01 * h
+    finite = finite_rows(mean)
+    status = guess.status | flags(EXTRAPOLATED=gap > model.reach, LOW_PRECISION=coarse & (h > 0))
+    status = jnp.where(finite, status, flags(NON_FINITE=~finite))
+    return Prediction(ends.outputs(mean), ends.outputs(stderr), h, neighbors, status), ends.outputs(
+        size
+    )
+
+
+def _coarseness(model: Model, points: Array) -> Array:
+    metric = model.ends.metric if model.frame is None else model.frame.metric()
+    return _precision.spacing(dataclasses.replace(model.ends, metric=metric), points)[0]
