@@ -61,6 +61,14 @@ def race(jobs, repeats):
     }
 
 
+def once(job):
+    """The seconds that one call takes."""
+    with chatter_to_stderr():
+        start = time.perf_counter()
+        job()
+        return time.perf_counter() - start
+
+
 def chatter_to_stderr():
     """Keeps what a peer prints out of the tables."""
     return contextlib.redirect_stdout(sys.stderr)

@@ -40,6 +40,7 @@ class Adaptive:
     extent: Array  # the bandwidth that stands for the overall mean
     losses: list[Array]  # at each scale, RSS/σ² of each site or cell under each candidate
     priors: Array | None  # (scales, C)
+    stacked: Array | None = None  # (C,), for classes
 
     def guess(self, geometry: Geometry, asked: Asked) -> Guess:
         assert self.priors is not None
@@ -50,7 +51,11 @@ class Adaptive:
             totals = [each.total(table) for each, table in zip(arounds, self.losses)]
             allowed = self._allowed(geometry)
             return mixing.blend(
-                candidates, mixing.likelihoods(jnp.stack(totals), allowed), priors, self._active()
+                candidates,
+                mixing.likelihoods(jnp.stack(totals), allowed),
+                priors,
+                self._active(),
+                self.stacked,
             )
 
         return map_tiles(on_tile, asked, self._tile(geometry))
@@ -63,7 +68,7 @@ class Adaptive:
             each[:, :NEIGHBORS] for each in (asked.index, asked.distances, y, weights)
         )
         near = Near(index, distances, geometry.main_offsets_to(asked.points, index), *values)
-        parts = [jax.vmap(lambda each: ladder.climb(each, ladder.SITE_RUNGS))(near)]
+        parts = [ladder.climb(near, on_cells=False)]
         arounds = [mixing.around(index, distances)]
         if self.shape is not None:
             offsets = jax.vmap(geometry.offsets)(asked.points, sites.points[asked.index])
@@ -75,9 +80,7 @@ class Adaptive:
             scales = range(min(len(self.levels), mixing.SCALES - 1))
             arounds += [mixing.around(near.index[:, i], near.distances[:, i]) for i in scales]
             # The levels join the batch, so that the ladder is compiled once for them all.
-            wide = jax.vmap(lambda each: ladder.climb(each, ladder.CELL_RUNGS))(
-                jax.tree.map(lambda field: lax.collapse(field, 0, 2), near)
-            )
+            wide = ladder.climb(jax.tree.map(lambda field: lax.collapse(field, 0, 2), near), True)
             parts.append(jax.tree.map(lambda field: field.reshape(m, -1, *field.shape[2:]), wide))
         if self.ridges is not None and self.centres is not None:
             views = _views(geometry, asked.points, asked.plain) - self.centres[:, None]
@@ -99,9 +102,12 @@ class Adaptive:
 
     def _allowed(self, geometry: Geometry) -> Array:
         """Padding can add levels that the rows alone would not have had."""
-        degrees = 1 if geometry.axes is None else 3
-        first = jnp.ones(degrees * len(ladder.SITE_RUNGS) + (self.shape is not None), bool)
-        wide = [jnp.full(degrees * len(ladder.CELL_RUNGS), level.active) for level in self.levels]
+        axes = 0 if geometry.axes is None else geometry.axes.shape[1]
+        degrees = 3 if axes else 1
+        first = jnp.ones(degrees * len(ladder.rungs(axes, False)) + (self.shape is not None), bool)
+        wide = [
+            jnp.full(degrees * len(ladder.rungs(axes, True)), level.active) for level in self.levels
+        ]
         last = jnp.ones(1 + (0 if self.ridges is None else len(self.ridges.width)), bool)
         return jnp.concatenate([first, *wide, last])
 
@@ -132,8 +138,7 @@ def fit(
         tame = without_wild(sites, rows)
         views = _views(geometry, sites.points, plain)
         centres = ratio(tame.weights @ views, tame.weights.sum())
-        widths = jnp.array([0.5, 1, 1 if shape is not None else 0.25])
-        ridges = landmarks.fit(views - centres[:, None], widths, tame, shares)
+        ridges = landmarks.fit(views - centres[:, None], tame, shares)
     extent = geometry.distances(sites.points[0], jnp.arange(n)).max()
     method = Adaptive(
         shape, cells.coarsen(geometry, rows), ridges, centres, shares, extent, [], None
@@ -166,8 +171,13 @@ def fit(
     tables, totals = zip(*(others(scale, losses) for scale in range(len(homes))))
     likelihoods = mixing.likelihoods(jnp.stack(totals), allowed)
     priors = lax.map(lambda each: mixing.prior(each, evidence, allowed), likelihoods)
-    method = dataclasses.replace(method, losses=list(tables), priors=priors)
-    return method, mixing.blend(candidates, likelihoods, priors, method._active())
+    stacked = None
+    if shares is not None:
+        stacked = mixing.stack(
+            candidates.mean + shares, rows.probes.y + shares, rows.precision * evidence, allowed
+        )
+    method = dataclasses.replace(method, losses=list(tables), priors=priors, stacked=stacked)
+    return method, mixing.blend(candidates, likelihoods, priors, method._active(), stacked)
 
 
 def _views(geometry: Geometry, points: Array, plain: Array) -> Array:

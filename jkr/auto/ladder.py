@@ -1,4 +1,4 @@
-"""The ladder: Epanechnikov local polynomials of degree 0, 1 and 2, at radii that reach k neighbours."""
+"""The ladder: Epanechnikov local polynomials of degree 0, 1 and 2, at radii that reach k rows."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,42 +9,53 @@ from jkr.auto.candidates import Candidates
 from jkr.auto.cells import Near
 
 _QUADRATIC_AXES = 3
-SITE_RUNGS = (1, 2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 63)
-CELL_RUNGS = (23, 32, 45, 63)
 
 
-def climb(near: Near, rungs: tuple[int, ...]) -> Candidates:
-    """Every rung at every degree, for one query. With no offsets there is only degree 0."""
+def rungs(axes: int, on_cells: bool) -> tuple[int, ...]:
+    """How many neighbours lie inside each radius. In many axes, radii differ too little for all."""
+    if axes <= 3:
+        return (23, 32, 45, 63) if on_cells else (1, 2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 63)
+    return (32, 63) if on_cells else (1, 2, 4, 8, 16, 32, 63)
+
+
+def climb(near: Near, on_cells: bool) -> Candidates:
+    """Every rung at every degree, as `(m, C, …)`. With no offsets there is only degree 0."""
     _, distances, offsets, y, weights = near
-    inside, last = np.array(rungs), jnp.maximum((near.index >= 0).sum(), 1) - 1
+    inside = np.array(rungs(offsets.shape[2], on_cells))
+    last = jnp.maximum((near.index >= 0).sum(1, keepdims=True), 1) - 1
     # A little past the k-th neighbour, so that ties on the rim keep a vote.
-    radii = 1.001 * distances[jnp.minimum(inside, last)] * jnp.maximum(1, (inside + 1) / (last + 1))
+    radii = 1.001 * jnp.take_along_axis(distances, jnp.minimum(inside, last), 1)
+    radii *= jnp.maximum(1, (inside + 1) / (last + 1))
     reach = ratio(1, radii)
-    kernel = jnp.maximum(1 - (distances[:, None] * reach) ** 2, 0) * weights[:, None]  # (J, R)
+    kernel = jnp.maximum(1 - (distances[:, None] * reach[..., None]) ** 2, 0) * weights[:, None]
 
-    features, powers = _monomials(offsets * reach[-1])
-    scales = ratio(radii[-1], radii, 1).clip(max=1e6) ** powers[:, None]  # (P, R)
-    products = (features[:, None] * features).reshape(-1, len(distances))
-    gram = (products @ kernel).reshape(len(powers), len(powers), -1) * scales[:, None] * scales
+    # All the rungs share the widest one's features; `scales` restores each one's own radius.
+    features, powers = _monomials(offsets.swapaxes(1, 2) * reach[:, -1:, None])
+    (m, R, J), P = kernel.shape, len(powers)
+    scales = ratio(radii[:, -1:], radii, 1).clip(max=1e6).ravel() ** powers[:, None]
+    weighted = (kernel[:, :, None] * features[:, None]).reshape(m, R * P, J)
+    gram = (weighted @ features.swapaxes(1, 2)).reshape(m * R, P * P).T.reshape(P, P, m * R)
     ridge = jnp.where(powers[:, None] > 0, 0.01 + 1e-5 * gram[0, 0], gram[0, 0] == 0)
-    columns = _first_columns(gram + np.eye(len(powers))[..., None] * ridge)
+    columns = _first_columns(gram * scales[:, None] * scales + np.eye(P)[..., None] * ridge)
     ends = np.flatnonzero(np.diff(powers, append=3))  # the last term of each degree
-    smoothers = jnp.einsum("gpr,pj->grj", columns[ends] * scales, features) * kernel.T
-    smoothers = smoothers.reshape(-1, len(distances))
-    variances = smoothers**2 @ ratio(1, weights)
+    columns = (columns[ends] * scales).reshape(len(ends), P, m, R).transpose(2, 0, 3, 1)
+    leverages = (columns.reshape(m, len(ends) * R, P) @ features).reshape(m, len(ends), R, J)
+    smoothers = (leverages * kernel[:, None]).reshape(m, len(ends) * R, J)
+    variances = jnp.einsum("mcj,mj->mc", smoothers**2, ratio(1, weights))
     return Candidates(smoothers @ y, variances, jnp.tile(radii, len(ends)))
 
 
-def _monomials(offsets: Array) -> tuple[Array, np.ndarray]:
-    """`(P, J)` features, and the degree of each."""
-    linear = offsets.T
-    i, j = np.triu_indices(min(len(linear), _QUADRATIC_AXES))
-    features = jnp.concatenate([jnp.ones((1, len(offsets))), linear, linear[i] * linear[j]])
-    return features, np.repeat([0, 1, 2], [1, len(linear), len(i)])
+def _monomials(linear: Array) -> tuple[Array, np.ndarray]:
+    """`(m, P, J)` features of `(m, p, J)` offsets, and the degree of each."""
+    m, p, J = linear.shape
+    pairs = zip(*np.triu_indices(min(p, _QUADRATIC_AXES)))
+    squares = [(linear[:, i] * linear[:, j])[:, None] for i, j in pairs]
+    features = jnp.concatenate([jnp.ones((m, 1, J)), linear, *squares], 1)
+    return features, np.repeat([0, 1, 2], [1, p, len(squares)])
 
 
 def _first_columns(gram: Array) -> Array:
-    """For each leading block of `gram`, `(P, P, R)`, the first column of its inverse.
+    """For each leading block of `gram`, `(P, P, batch)`, the first column of its inverse.
 
     One Gauss-Jordan sweep passes through them all, so the three degrees share a factorisation.
     """

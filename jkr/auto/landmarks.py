@@ -11,15 +11,18 @@ from jkr._jax import ratio, root
 from jkr.auto.candidates import Candidates, onto_simplex
 from jkr.auto.sites import Probe, Sites
 
+_WIDTHS = (0.5, 1.0, 2.0)  # of the three views, in multiples of their spread
+_ROUGH = (False, False, True)  # Gaussian, or Laplace
 _MOST_SITES = 16384
 _PENALTIES = 10.0 ** np.arange(-5, 2.1, 0.5)
 _SHARPENINGS = 2.0 ** np.arange(0, 3.1, 0.5)
 
 
 class Ridge(NamedTuple):
-    """A Gaussian kernel ridge, in the eigenvectors of its features. Several stack on a first axis."""
+    """A kernel ridge, in the eigenvectors of its features. Several stack on a first axis."""
 
     width: Array
+    rough: Array
     anchors: Array  # (L, d), over the width
     basis: Array  # (L, L), from kernel values to orthogonal features
     values: Array  # (L,), their squared norms
@@ -28,7 +31,7 @@ class Ridge(NamedTuple):
     sharpening: Array
 
 
-def fit(views: Array, widths: Array, sites: Sites, shares: Array | None) -> Ridge:
+def fit(views: Array, sites: Sites, shares: Array | None) -> Ridge:
     """A ridge for each of the `(V, n, d)` centred views of the sites, at a multiple of its spread.
 
     Least squares makes timid class probabilities, so for classes, whose overall `shares` are given,
@@ -38,15 +41,21 @@ def fit(views: Array, widths: Array, sites: Sites, shares: Array | None) -> Ridg
     count = min(512, 32 * views.shape[2] ** 2)
     real = weights[:count] > 0
 
-    def fit_one(view: tuple[Array, Array]) -> Ridge:
+    def fit_one(view: tuple[Array, Array, Array]) -> Ridge:
+        rough = view[2]
         size = jnp.abs(view[0]).max()
         width = view[1] * size * root(weights @ (ratio(view[0], size) ** 2).sum(1) / weights.sum())
         points = ratio(view[0], width)
         anchors = points[:count]
         jitter = jnp.diag(1e-6 * (real.sum() + 10) + ~real)
-        factor = jnp.linalg.cholesky(_kernel(anchors, anchors) * (real[:, None] & real) + jitter)
+        factor = jnp.linalg.cholesky(
+            _kernel(anchors, anchors, rough) * (real[:, None] & real) + jitter
+        )
         whiten = jax.scipy.linalg.solve_triangular(factor, jnp.diag(1.0 * real), lower=True)
-        features = whiten @ _kernel(anchors, points)
+        whiten = jnp.nan_to_num(
+            whiten, posinf=0, neginf=0
+        )  # a failed ridge is only a poor candidate
+        features = whiten @ _kernel(anchors, points, rough)
         values, vectors = jnp.linalg.eigh((features * weights) @ features.T)
         values, features = jnp.maximum(values, 0), vectors.T @ features
         projected = features @ (weights[:, None] * y)
@@ -62,17 +71,24 @@ def fit(views: Array, widths: Array, sites: Sites, shares: Array | None) -> Ridg
             sharpening = jnp.asarray(_SHARPENINGS)[jnp.argmin(((trials - y) ** 2).sum(2) @ weights)]
         coefficients = shrinks[best][:, None] * projected
         return Ridge(
-            width, anchors, whiten.T @ vectors, values, penalties[best], coefficients, sharpening
+            width,
+            rough,
+            anchors,
+            whiten.T @ vectors,
+            values,
+            penalties[best],
+            coefficients,
+            sharpening,
         )
 
-    return lax.map(fit_one, (views[:, :_MOST_SITES], widths))
+    return lax.map(fit_one, (views[:, :_MOST_SITES], jnp.array(_WIDTHS), jnp.array(_ROUGH)))
 
 
 def predict(ridges: Ridge, views: Array, probes: Probe) -> Candidates:
     """`(m, V, …)` candidates at `(V, m, d)` points, with each probe's rows taken out."""
 
     def one(ridge: Ridge, points: Array) -> Candidates:
-        features = _kernel(ratio(points, ridge.width), ridge.anchors) @ ridge.basis
+        features = _kernel(ratio(points, ridge.width), ridge.anchors, ridge.rough) @ ridge.basis
         shrink = 1 / (ridge.values + ridge.penalty)
         leverage, variance = (features**2 @ jnp.stack([shrink, ridge.values * shrink**2], 1)).T
         own = leverage * probes.taken * (probes.site < _MOST_SITES)
@@ -89,6 +105,8 @@ def _left_out(fitted: Array, leverage: Array, y: Array) -> Array:
     return ratio(fitted - leverage * y, jnp.where(leverage < 0.998, 1 - leverage, 0))
 
 
-def _kernel(left: Array, right: Array) -> Array:
+def _kernel(left: Array, right: Array, rough: Array) -> Array:
     squares = (left**2).sum(1)[:, None] + (right**2).sum(1) - 2 * left @ right.T
-    return jnp.exp(-jnp.clip(squares, 0, 80) / 2)
+    squares = jnp.maximum(squares, 0)
+    # The rounded tip keeps the error of `squares` from growing under the root.
+    return jnp.exp(-jnp.minimum(jnp.where(rough, jnp.sqrt(squares + 1e-4), squares / 2), 40))

@@ -11,7 +11,7 @@ from jkr.auto.candidates import Candidates, Guess
 SCALES = 3  # the sites, and the first two levels of cells: some 32, 128 and 512 rows
 REACH = 48
 _TEMPERATURE = 4.0
-_EM_ROWS, _EM_STEPS = 2048, 60
+STACK_SHARE = 0.75  # labels are too noisy for local evidence to settle more than the rest
 
 
 class Around(NamedTuple):
@@ -44,21 +44,33 @@ def likelihoods(losses: Array, allowed: Array) -> Array:
     return jnp.where(excess < 40, jnp.exp(-jnp.minimum(excess, 40)), 0)
 
 
-def prior(likelihoods: Array, weights: Array, allowed: Array) -> Array:
+def prior(
+    likelihoods: Array, weights: Array, allowed: Array, rows: int = 2048, steps: int = 60
+) -> Array:
     """π, by EM on the first of the shuffled rows."""
-    likelihoods, weights = likelihoods[:_EM_ROWS], weights[:_EM_ROWS]
+    likelihoods, weights = likelihoods[:rows], weights[:rows]
 
     def step(_: int, shares: Array) -> Array:
         return shares * (ratio(weights, likelihoods @ shares) @ likelihoods) / weights.sum() + 1e-12
 
-    return lax.fori_loop(0, _EM_STEPS, step, allowed / allowed.sum())
+    return lax.fori_loop(0, steps, step, allowed / allowed.sum())
 
 
-def blend(candidates: Candidates, likelihoods: Array, priors: Array, active: Array) -> Guess:
+def stack(probabilities: Array, truth: Array, weights: Array, allowed: Array) -> Array:
+    """The one mixture of the candidates' `(n, C, k)` class probabilities with the least log loss."""
+    hits = jnp.einsum("nck,nk->nc", probabilities[:8192], truth[:8192])
+    return prior((jnp.maximum(hits, 0) + 0.01) * allowed, weights, allowed, rows=8192, steps=200)
+
+
+def blend(
+    candidates: Candidates, likelihoods: Array, priors: Array, active: Array, stacked: Array | None
+) -> Guess:
     """Averages the posteriors of the active scales. `likelihoods` are `(scales, m, C)`."""
     posteriors = likelihoods * priors[:, None]
     posteriors = posteriors / posteriors.sum(2, keepdims=True)
     shares = (posteriors * (active / active.sum())[:, None, None]).sum(0)
+    if stacked is not None:
+        shares = STACK_SHARE * stacked + (1 - STACK_SHARE) * shares
 
     def average(values: Array) -> Array:
         return jnp.einsum("mc,mc...->m...", shares, values)

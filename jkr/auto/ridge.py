@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
 
 from jkr._jax import ratio, root
 from jkr.auto.candidates import Candidates
-from jkr.metrics import MetricLike, euclidean, manhattan
 
 WIDTH_NEIGHBORS = 32
 
@@ -41,19 +41,37 @@ def local_ridge(shape: Shape, offsets: Array, y: Array, weights: Array) -> Candi
     gram = kernel(*_pairwise(points)) * (present[:, None] & present)
     to_query = kernel(jnp.abs(points).sum(0), squares * scale**2) * present
     nugget = jnp.exp(shape.log_nugget) * ratio(1, weights, 1) + 1e-4 + ~present
-    smoother = jax.scipy.linalg.solve(gram + jnp.diag(nugget), to_query, assume_a="pos")
+    smoother = _solve(gram + jnp.eye(len(y)) * nugget, to_query)
     variance = (smoother**2 * ratio(1, weights)).sum()
     return Candidates((smoother[:, None] * y).sum(0)[None], variance[None], width[None])
+
+
+def _solve(matrix: Array, vector: Array) -> Array:
+    """For a positive definite matrix."""
+    # LAPACK wants columns first. Transposing a symmetric matrix is free, and spares XLA a slow copy.
+    factor = lax.linalg.cholesky(lax.stop_gradient(matrix).T, symmetrize_input=False)
+    return lax.custom_linear_solve(
+        lambda x: (matrix * x).sum(1),
+        vector,
+        lambda _, b: cho_solve((factor, True), b),
+        symmetric=True,
+    )
 
 
 @jax.custom_jvp
 def _pairwise(points: Array) -> tuple[Array, Array]:
     """L1 and squared L2 distances among the columns of `points`, `(d, J)`."""
 
-    def all_pairs(formula: MetricLike) -> Array:
-        return jax.vmap(jax.vmap(formula, (None, 1)), (1, None))(points, points)
+    # Several columns at a time, in a real loop: fused with all around it, this does not vectorise.
+    d, J = points.shape
+    passes = max(2, -(-d // 12))
+    chunks = jnp.pad(points, ((0, -d % passes), (0, 0))).reshape(passes, -1, J)
 
-    return all_pairs(manhattan.distance), all_pairs(euclidean.squared)
+    def add(sums: tuple[Array, Array], chunk: Array) -> tuple[tuple[Array, Array], None]:
+        gaps = [column[:, None] - column for column in chunk]
+        return (sum(map(jnp.abs, gaps), sums[0]), sum(map(jnp.square, gaps), sums[1])), None
+
+    return lax.scan(add, (jnp.zeros((J, J)), jnp.zeros((J, J))), chunks)[0]
 
 
 @_pairwise.defjvp
@@ -62,6 +80,6 @@ def _pairwise_jvp(
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     # Each is symmetric, so half of the tangent gives the rest: one sum backward instead of two.
     (points,), (moves,) = primals, tangents
-    l1 = (jnp.sign(points[:, :, None] - points[:, None]) * moves[:, :, None]).sum(0)
+    l1 = jnp.einsum("kij,ki->ij", jnp.sign(points[:, :, None] - points[:, None]), moves)
     squared = 2 * ((moves * points).sum(0)[:, None] - moves.T @ points)
     return _pairwise(points), (l1 + l1.T, squared + squared.T)

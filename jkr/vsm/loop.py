@@ -51,6 +51,7 @@ def train(
     plan: Plan,
     seed: Array,
     callback: Callback | None,
+    span: Array | None = None,
 ) -> tuple[Any, Array]:
     """Returns the parameters, and the loss at each step, which is NaN after the last.
 
@@ -63,7 +64,9 @@ def train(
         plan: the sizes.
         seed: a uint32 that moves the batches.
         callback: called after each step.
+        span: the first step and the end, to run only a part of the plan.
     """
+    first, stop = jnp.array([0, plan.steps], jnp.int32) if span is None else span
     optimizer = optax.with_extra_args_support(optimizer)
     fresh = optimizer.init(params)
     searches = bool(optax.tree.get_all_with_path(fresh, "value"))
@@ -122,10 +125,10 @@ def train(
         )
 
     def unfinished(state: _State) -> Array:
-        return (state.step < plan.steps) & (state.idle <= plan.patience)
+        return (state.step < stop) & (state.idle <= plan.patience)
 
     zero = jnp.zeros((), jnp.int32)
-    start = _State(zero, params, fresh, params, jnp.full(plan.steps, jnp.nan, float), zero)
+    start = _State(first, params, fresh, params, jnp.full(plan.steps, jnp.nan, float), zero)
     end = lax.while_loop(unfinished, one_step, start)
     return end.best, end.losses
 

@@ -18,7 +18,7 @@ from jkr._jax import compiled, ratio, root
 from jkr.metrics import Scaled, euclidean
 
 NEIGHBORS = 10  # J
-STABILIZER = 0.2  # λ
+STABILIZER = 0.1  # λ
 _IGNORED = -60.0  # the log weight of a constant column: finite for optax, and 0 once squared
 
 
