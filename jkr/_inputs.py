@@ -214,7 +214,7 @@ def _groups(groups: Any, weights: Any, shape: tuple[int, ...]) -> Any:
     return codes
 
 
-def batch_shape(shape: tuple[int, ...], point: tuple[int, ...], n: int) -> tuple[int, ...]:
+def batch_shape(shape: tuple[int, ...], point: tuple[int, ...], n: int | str) -> tuple[int, ...]:
     if point == ():
         return shape[:1] if len(shape) == 2 and shape[1] == 1 else shape
     if shape[-len(point) :] == point:

@@ -151,7 +151,18 @@ FUNCTIONS = {
         _dropped, per_query=False, per_row=True, differentiable=False, ignores_order=False
     ),
 }
-RUN_BY_OTHERS = {"select_bandwidth"}  # each rule's entry calls it
+RUN_BY_OTHERS = {
+    "select_bandwidth",  # each rule's entry calls it
+    # A fit takes seconds to compile, so test_fit.py holds these to the contract on shared models.
+    *(
+        "fit",
+        "fit_classifier",
+        "predict",
+        "predict_labels",
+        "predict_interval",
+        "feature_importance",
+    ),
+}
 
 
 def names(**traits):

@@ -21,3 +21,18 @@ def x64():
 def mode(request):
     """`mode(f)` is f as it is, or f under the user's own `jit` with every array traced."""
     return jitted if request.param == "jit" else lambda function: function
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, _duration, **_details):
+        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    jax.jit(lambda: 0)()
+    assert events, "the listener cannot see compilations"
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

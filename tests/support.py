@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 
 import jax
 import numpy as np
@@ -53,3 +54,12 @@ def assert_gradients(function, *arguments, tolerance=1e-5):
         above, below = (float(both(*arguments[:i], a, *arguments[i + 1 :])[0]) for a in moved)
         along = np.sum(np.asarray(gradient) * direction)
         assert_close(along, (above - below) / (2 * step), tolerance)
+
+
+def dots(function, arguments):
+    lowered = jax.jit(function).trace(arguments).lower(lowering_platforms=("cuda", "tpu"))
+    return re.findall(r"stablehlo\.(?:dot|convolution).*", lowered.as_text())
+
+
+def is_full_precision(dot):
+    return "precision = [HIGHEST, HIGHEST]" in dot

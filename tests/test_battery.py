@@ -1,14 +1,13 @@
 """One contract, checked for every public function in `catalogue.FUNCTIONS`."""
 
 import inspect
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from catalogue import FUNCTIONS, RUN_BY_OTHERS, inputs, names
-from support import assert_close
+from support import assert_close, dots, is_full_precision
 
 import jkr
 
@@ -72,21 +71,6 @@ def test_grad_ignores_a_masked_nan(name):
         assert_close(gradient(a), expected)
 
 
-@pytest.fixture
-def compilations():
-    events = []
-
-    def listen(event, _duration, **_details):
-        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    jax.jit(lambda: 0)()
-    assert events, "the listener cannot see compilations"
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 @every_function
 def test_a_second_call_compiles_nothing(name, compilations):
     FUNCTIONS[name].call(inputs(0))
@@ -123,15 +107,6 @@ def test_halves_are_accumulated_in_float32(name):
     call, halves = FUNCTIONS[name].call, cast(inputs(), np.float16)
     halves = halves._replace(h=np.float32(halves.h))
     assert_close(call(halves), call(cast(halves, np.float32)))
-
-
-def dots(function, arguments):
-    lowered = jax.jit(function).trace(arguments).lower(lowering_platforms=("cuda", "tpu"))
-    return re.findall(r"stablehlo\.(?:dot|convolution).*", lowered.as_text())
-
-
-def is_full_precision(dot):
-    return "precision = [HIGHEST, HIGHEST]" in dot
 
 
 @every_function

@@ -125,12 +125,18 @@ def predict_labels(model: Model, queries: Any) -> np.ndarray:
     classes = _checked(model).classes
     if classes is None:
         raise TypeError("model is a regression; use predict, or fit_classifier")
+    return classes[np.asarray(predict_or_raise(model, queries).mean).argmax(-1)]
+
+
+def predict_or_raise(model: Model, queries: Any) -> Prediction:
+    """`predict` on the host, for callers who will see no status."""
     prediction = predict(model, queries)
     if is_traced(prediction.mean):
         raise TypeError("predict_labels is host only; under jit, take the argmax of predict's mean")
     finite = np.asarray(prediction.status) & Status.NON_FINITE.value == 0
-    require(finite, np.full(finite.shape, "NON_FINITE"), "queries", "and the data must be finite")
-    return classes[np.asarray(prediction.mean).argmax(-1)]
+    message = "and the data must be finite, with no NaN or infinity"
+    require(finite, np.full(finite.shape, "NON_FINITE"), "queries", message)
+    return prediction
 
 
 def feature_importance(model: Model) -> Array:
@@ -192,7 +198,7 @@ def _fit(
     # One column has nothing to weigh, and keeps the user's units.
     given = metric is not None or data.X.shape[1] == 1
     return _fit_rows(
-        data,
+        _padded(data),
         key,
         schema=schema,
         method=method,
@@ -201,6 +207,21 @@ def _fit(
         robust=robust,
         callback=callback,
     )
+
+
+def _padded(data: Data) -> Data:
+    """Concrete rows grow to one of a few sizes, at weight 0, so that a new n rarely compiles."""
+    if is_traced(*jax.tree.leaves(data)):
+        return data
+    n = len(data.X)
+    step = 63 * 2 ** max(0, (n // 63).bit_length() - 3)
+    size = next((size for size in (63, 252, 504, 1008) if n <= size), -(-n // step) * step)
+
+    def pad(rows: Any) -> Any:
+        return np.pad(rows, [(0, size - n)] + [(0, 0)] * (rows.ndim - 1))
+
+    X, y, weights, groups = jax.tree.map(pad, (data.X, data.y, data.weights, data.groups))
+    return dataclasses.replace(data, X=X, y=y, weights=weights, groups=groups)
 
 
 @compiled
@@ -273,7 +294,7 @@ def _predict(model: Model, queries: Any, level: Any) -> tuple[Prediction, tuple[
     schema = _checked(model).schema
     assert schema is not None
     array, unseen = columns.read_queries(queries, schema)
-    batch = _inputs.batch_shape(array.shape, schema.point, len(model.geometry.sites.points))
+    batch = _inputs.batch_shape(array.shape, schema.point, "n")
     array = array.reshape(math.prod(batch), *schema.point)
     finite = True
     if schema.varying is not None:

@@ -1,0 +1,171 @@
+"""scikit-learn estimators, thin over `jkr.fit`. They need the extra "sklearn"."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    ClassNamePrefixFeaturesOutMixin,
+    RegressorMixin,
+    TransformerMixin,
+)
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jkr.auto import api
+from jkr.metrics import Linear, MetricLike, Scaled
+
+__all__ = ["KernelClassifier", "KernelRegressor", "MetricLearner"]
+
+
+class _Estimator(BaseEstimator):
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """`jkr.feature_importance` of the fitted model."""
+        check_is_fitted(self)
+        if self.model_.importance is None:
+            raise AttributeError("feature_importances_ needs a metric with column weights")
+        return np.asarray(api.feature_importance(self.model_))
+
+    def _table(self, X: Any, y: Any = "no_validation", *, reset: bool) -> Any:
+        """Data frames go to jkr whole, since it reads their categories and dates."""
+        if not reset:
+            check_is_fitted(self)
+        if not hasattr(X, "columns"):
+            X = check_array(X, dtype=[np.float64, np.float32], estimator=self, input_name="X")
+        validate_data(self, X, y, reset=reset, skip_check_array=True)
+        return X
+
+    def _labels(self, y: Any) -> np.ndarray:
+        y = column_or_1d(y, warn=True)
+        check_classification_targets(y)
+        return y
+
+
+def _outputs(y: Any) -> np.ndarray:
+    return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+
+
+def _array(values: Any) -> np.ndarray | None:
+    return None if values is None else np.asarray(values)
+
+
+class KernelRegressor(RegressorMixin, _Estimator):
+    """`jkr.fit` as a regressor, with its options. The fitted `jkr.Model` is `model_`.
+
+    Example:
+        >>> from jkr.sklearn import KernelRegressor
+        >>> X = np.arange(40.0)[:, None]
+        >>> KernelRegressor().fit(X, 2 * X[:, 0]).predict([[10.5]]).round()
+        array([21.], dtype=float32)
+    """
+
+    def __init__(
+        self, method: str = "adaptive", metric: MetricLike | None = None, robust: bool = False
+    ) -> None:
+        self.method, self.metric, self.robust = method, metric, robust
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        X = self._table(X, y, reset=True)
+        self.model_ = api.fit(
+            X, _outputs(y), weights=_array(sample_weight), groups=groups, **self.get_params(False)
+        )
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The mean; with `return_std`, its standard error too."""
+        X = self._table(X, reset=False)
+        mean, stderr = map(np.array, api.predict_or_raise(self.model_, X)[:2])
+        return (mean, stderr) if return_std else mean
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """(lower, upper) for a new observation."""
+        X = self._table(X, reset=False)
+        lower, upper = api.predict_interval(self.model_, X, level=level)
+        return np.array(lower), np.array(upper)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+class KernelClassifier(ClassifierMixin, _Estimator):
+    """`jkr.fit_classifier` as a classifier, with its options. The fitted `jkr.Model` is `model_`."""
+
+    def __init__(self, method: str = "adaptive", metric: MetricLike | None = None) -> None:
+        self.method, self.metric = method, metric
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        X, options = self._table(X, y, reset=True), self.get_params(False)
+        self.model_ = api.fit_classifier(
+            X, self._labels(y), weights=_array(sample_weight), groups=groups, **options
+        )
+        self.classes_ = self.model_.classes
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        X = self._table(X, reset=False)
+        return api.predict_labels(self.model_, X)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        X = self._table(X, reset=False)
+        return np.array(api.predict_or_raise(self.model_, X).mean)
+
+
+class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):
+    """Maps numeric columns so that Euclidean distance is the metric that `jkr.fit` learns.
+
+    Args:
+        method: "adaptive" learns a linear map, and "vsm" a weight for each column.
+        task: "classification", "regression", or "auto", which takes whole numbers for classes.
+
+    Attributes:
+        components_: `(k, d)`. `transform` gives `(X − mean_) @ components_.T`.
+    """
+
+    def __init__(self, method: str = "adaptive", task: str = "auto") -> None:
+        self.method, self.task = method, task
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        if self.task not in ("auto", "classification", "regression"):
+            raise ValueError(
+                f"task must be 'auto', 'classification' or 'regression'; got {self.task!r}"
+            )
+        X = check_array(self._table(X, y, reset=True), dtype=np.float64)
+        weights = _array(sample_weight)
+        if self.task == "classification" or (self.task == "auto" and _are_classes(y)):
+            self.model_ = api.fit_classifier(
+                X, self._labels(y), method=self.method, weights=weights, groups=groups
+            )
+        else:
+            self.model_ = api.fit(
+                X, _outputs(y), method=self.method, weights=weights, groups=groups
+            )
+        metric = self.model_.metric
+        if isinstance(metric, Linear):
+            self.components_ = np.array(metric.A, float)
+        else:
+            self.components_ = np.eye(X.shape[1]) * (
+                np.asarray(metric.w) if isinstance(metric, Scaled) else 1
+            )
+        self._n_features_out, self.mean_ = len(self.components_), np.average(X, 0, weights)
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        X = check_array(self._table(X, reset=False), dtype=np.float64)
+        return (X - self.mean_) @ self.components_.T
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        return tags
+
+
+def _are_classes(y: Any) -> bool:
+    """Whole numbers that mostly differ, such as prices, are measurements."""
+    kind, values = type_of_target(y, raise_unknown=True), np.asarray(y)
+    many = values.dtype.kind in "iuf" and len(np.unique(values)) > max(20, len(values) ** 0.5)
+    return kind in ("binary", "multiclass") and not many
