@@ -18,6 +18,7 @@ SUITES = {
     "problems": True,
     "fit_tables": True,
     "fit_speed": True,
+    "unseen": True,
     "vsm": True,
     "nca": True,
     "neighbors": True,

@@ -71,18 +71,22 @@ def test_weights_are_relative_and_follow_the_precise_rows(rng):
 
 
 def test_groups_guard_against_dependent_noise():
-    t, ratios, covered = np.arange(400), [], []
-    for seed in range(6):
-        noise = np.convolve(
-            np.random.default_rng(seed).normal(0, 0.3, 429), 0.6 ** np.arange(30), "valid"
+    t, figures = np.arange(400), []
+    x, truth = t / 400, smooth(t / 400)
+    for seed in range(20):
+        shocks = np.random.default_rng(seed).normal(0, 0.3, 429)
+        y = truth + np.convolve(shocks, 0.6 ** np.arange(30), "valid")
+        found = jkr.predict(jkr.fit(x, y, groups=t // 20), x)
+        gaps = np.abs(found.mean - truth)
+        figures.append(
+            [
+                np.mean(gaps**2),
+                best_single_error(x, y, x, truth),
+                np.mean(gaps < 1.96 * found.stderr),
+            ]
         )
-        x, truth = t / 400, smooth(t / 400)
-        found = jkr.predict(jkr.fit(x, truth + noise, groups=t // 20), x)
-        ratios.append(
-            np.mean((found.mean - truth) ** 2) / best_single_error(x, truth + noise, x, truth)
-        )
-        covered.append(np.mean(abs(found.mean - truth) < 1.96 * found.stderr))
-    assert np.mean(ratios) < 1.5 and np.mean(covered) > 0.85
+    ours, best, covered = np.mean(figures, 0)
+    assert ours < 1.5 * best and covered > 0.85
 
 
 def test_one_wild_y_harms_nothing_away_from_it():
@@ -94,7 +98,7 @@ def test_one_wild_y_harms_nothing_away_from_it():
 
 
 def test_robust_ignores_wild_y_and_keeps_jumps(rng):
-    x, y = curve()
+    x, y = curve(1)
     wild = y + (rng.uniform(size=1000) < 0.05) * rng.normal(0, 10, 1000)
     wild[3] = 700
     model, clear = (

@@ -145,7 +145,7 @@ def test_optimizers_return_the_least_loss_on_fresh_neighbours(name):
     params, losses = fit(X, targets, optimizer=OPTIMIZERS[name])
 
     def fresh_loss(params):
-        extra = 0.2**2 * np.sum((np.asarray(params.log_weights) + np.log(X.std(0))) ** 2) / len(X)
+        extra = 0.1**2 * np.sum((np.asarray(params.log_weights) + np.log(X.std(0))) ** 2) / len(X)
         return plain_loss(params, X, targets, np.ones(len(X))) + extra
 
     assert_close(losses[0], fresh_loss(vsm.Params(-np.log(X.std(0)), np.log(0.6))))

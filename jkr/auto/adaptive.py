@@ -128,13 +128,13 @@ def fit(
     plain: Array,
     shape: ridge.Shape | None,
     shares: Array | None,
-    grouped: bool,
+    groups: Array | None,
 ) -> tuple[Adaptive, Guess]:
     """The method, and its leave-one-out guess at each row. `plain` are the sites, unmapped."""
     sites, n, site = geometry.sites, len(plain), rows.probes.site
     ridges = centres = None
     # Leverage can take out a row and its copies, but not a group.
-    if isinstance(geometry.metric, Embedded) and not grouped:
+    if isinstance(geometry.metric, Embedded) and groups is None:
         tame = without_wild(sites, rows)
         views = _views(geometry, sites.points, plain)
         centres = ratio(tame.weights @ views, tame.weights.sum())
@@ -168,6 +168,9 @@ def fit(
         sums = others(0, jnp.concatenate([evidence[:, None], losses], 1))[1]
         local = ratio(sums[:, 1:].min(1), sums[:, 0])
     losses = losses / mixing.noise_levels(local, losses, evidence)[:, None]
+    if groups is not None:
+        best = candidates.mean[:, jnp.argmin(losses.sum(0))]
+        losses /= mixing.design_effect((best - rows.probes.y) * evidence[:, None], groups)
     tables, totals = zip(*(others(scale, losses) for scale in range(len(homes))))
     likelihoods = mixing.likelihoods(jnp.stack(totals), allowed)
     priors = lax.map(lambda each: mixing.prior(each, evidence, allowed), likelihoods)

@@ -68,9 +68,9 @@ def fit(rows: Rows, asked: Asked, guess: Guess, groups: Array | None) -> Errors:
             jnp.einsum("n,nk,nkf->kf", weights, each, signs)
             for each in (sizes * inverse**2, inverse)
         )
-        return blend * root(ratio(pull, push, 1))
+        return blend * ratio(pull, push, 1)
 
-    blend = lax.fori_loop(0, 30, improve, jnp.full(signs.shape[1:], 0.25))
+    blend = lax.fori_loop(0, 100, improve, jnp.full(signs.shape[1:], 0.25))
     scores = ratio(sizes, (signs * blend).sum(2))
     noise = ratio(weights @ jnp.minimum(scores, 8) ** 2, weights.sum())
     present = jnp.broadcast_to(rows.evidence[first, None], scores.shape)

@@ -97,7 +97,7 @@ def _fit(
     if method == "adaptive":
         shares = y_centre + data.level if classes else None
         fitted, guess = adaptive.fit(
-            geometry, rows, asked, plain.points, shape, shares, data.groups is not None
+            geometry, rows, asked, plain.points, shape, shares, data.groups
         )
     else:
         work = dataclasses.replace(work, X=asked.points)

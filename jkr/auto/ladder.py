@@ -15,7 +15,7 @@ def rungs(axes: int, on_cells: bool) -> tuple[int, ...]:
     """How many neighbours lie inside each radius. In many axes, radii differ too little for all."""
     if axes <= 3:
         return (23, 32, 45, 63) if on_cells else (1, 2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 63)
-    return (32, 63) if on_cells else (1, 2, 4, 8, 16, 32, 63)
+    return (32, 45, 63) if on_cells else (1, 2, 4, 8, 16, 32, 63)
 
 
 def climb(near: Near, on_cells: bool) -> Candidates:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,6 +12,7 @@ from jkr.auto.candidates import Candidates, Guess
 SCALES = 3  # the sites, and the first two levels of cells: some 32, 128 and 512 rows
 REACH = 48
 _TEMPERATURE = 4.0
+_EM_ROWS, _EM_STEPS = 8192, 160
 STACK_SHARE = 0.75  # labels are too noisy for local evidence to settle more than the rest
 
 
@@ -44,22 +46,24 @@ def likelihoods(losses: Array, allowed: Array) -> Array:
     return jnp.where(excess < 40, jnp.exp(-jnp.minimum(excess, 40)), 0)
 
 
-def prior(
-    likelihoods: Array, weights: Array, allowed: Array, rows: int = 2048, steps: int = 60
-) -> Array:
-    """π, by EM on the first of the shuffled rows."""
-    likelihoods, weights = likelihoods[:rows], weights[:rows]
+def prior(likelihoods: Array, weights: Array, allowed: Array) -> Array:
+    """π, by EM on the first of the shuffled rows. Squaring EM's factor halves the steps."""
+    likelihoods, weights = likelihoods[:_EM_ROWS], weights[:_EM_ROWS]
 
-    def step(_: int, shares: Array) -> Array:
-        return shares * (ratio(weights, likelihoods @ shares) @ likelihoods) / weights.sum() + 1e-12
+    def step(i: Array, shares: Array) -> Array:
+        factor = ratio(weights, likelihoods @ shares) @ likelihoods / weights.sum()
+        shares = shares * jnp.where(
+            i % 4 == 3, factor, jnp.minimum(factor, 2) ** 2
+        )  # plain steps damp
+        return shares / shares.sum() + 1e-12
 
-    return lax.fori_loop(0, steps, step, allowed / allowed.sum())
+    return lax.fori_loop(0, _EM_STEPS, step, allowed / allowed.sum())
 
 
 def stack(probabilities: Array, truth: Array, weights: Array, allowed: Array) -> Array:
     """The one mixture of the candidates' `(n, C, k)` class probabilities with the least log loss."""
-    hits = jnp.einsum("nck,nk->nc", probabilities[:8192], truth[:8192])
-    return prior((jnp.maximum(hits, 0) + 0.01) * allowed, weights, allowed, rows=8192, steps=200)
+    hits = jnp.einsum("nck,nk->nc", probabilities[:_EM_ROWS], truth[:_EM_ROWS])
+    return prior((jnp.maximum(hits, 0) + 0.01) * allowed, weights, allowed)
 
 
 def blend(
@@ -96,3 +100,9 @@ def noise_levels(local: Array, losses: Array, evidence: Array) -> Array:
     """
     level = root(local + 1e-3 * ratio(losses.sum(0).min(), evidence.sum()))
     return level * ratio(ratio(losses, level[:, None]).sum(0).min(), evidence.sum()) + 1e-12
+
+
+def design_effect(residuals: Array, groups: Array) -> Array:
+    """How many rows give one independent row's worth of evidence."""
+    sums = jax.ops.segment_sum(residuals, groups, len(groups))
+    return jnp.clip(ratio((sums**2).sum(), (residuals**2).sum()), 1, REACH)
