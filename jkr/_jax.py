@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -44,6 +45,26 @@ def compiled(function: F) -> F:
     parameters = inspect.signature(function).parameters.values()
     names = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
     return cast(F, jax.jit(precise, static_argnames=names))
+
+
+def compiled_keeping(most: int) -> Callable[[F], F]:
+    """`compiled`, but only the `most` latest shapes keep their machine code.
+
+    On a CPU each of a program's kernels takes memory mappings, of which Linux allows a process some
+    65,000. A fit has so many kernels that twenty shapes would crash the process.
+    """
+
+    def decorate(function: F) -> F:
+        program_for = functools.lru_cache(most)(lambda *_signature: compiled(function))
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            leaves, structure = jax.tree.flatten(args)
+            return program_for(structure, *map(np.shape, leaves), *kwargs.items())(*args, **kwargs)
+
+        return cast(F, call)
+
+    return decorate
 
 
 def on_cpu() -> bool:

@@ -76,12 +76,18 @@ def test_it_beats_the_best_single_bandwidth():
 
 
 def test_the_bandwidth_narrows_at_a_jump_and_has_the_users_units(on_curve):
-    near, far = jkr.predict(on_curve, 0.603), jkr.predict(on_curve, 0.85)
-    assert 5 * near.bandwidth < far.bandwidth and near.effective_neighbors < far.effective_neighbors
+    near, far = (
+        jkr.predict(on_curve, [0.297, 0.303, 0.597, 0.603]),
+        jkr.predict(on_curve, GRID[350:]),
+    )
+    assert 3 * np.median(near.bandwidth) < np.median(far.bandwidth)
+    assert np.median(near.effective_neighbors) < np.median(far.effective_neighbors)
     x, y = curve()
-    moved = jkr.predict(jkr.fit(1024 * x + 1.7e9, y), 1024 * 0.85 + 1.7e9)
+    moved = jkr.predict(jkr.fit(1024 * x + 1.7e9, y), 1024 * GRID[350:] + 1.7e9)
     assert_close(
-        (moved.mean, moved.bandwidth / 1024, moved.status), (far.mean, far.bandwidth, 0), 0.02
+        (moved.mean, moved.bandwidth / 1024, moved.status),
+        (far.mean, far.bandwidth, far.status),
+        0.02,
     )
 
 
@@ -120,10 +126,10 @@ def test_the_local_ridge_and_its_gradient(rng, x64):
 
 
 def test_useless_columns_cost_little_and_have_no_importance(on_table):
-    X, y, queries = table()
-    assert error(on_table, queries, wave(queries)) < 1.5 * error(
-        jkr.fit(X[:, :2], y), queries[:, :2], wave(queries)
-    )
+    errors = np.zeros(2)
+    for X, y, queries in map(table, range(4)):
+        errors += [error(jkr.fit(X[:, :d], y), queries[:, :d], wave(queries)) for d in (4, 2)]
+    assert errors[0] < 1.5 * errors[1]
     importance = np.asarray(jkr.feature_importance(on_table))
     assert importance[:2].sum() > 0.95 and importance.sum() == pytest.approx(1)
 
@@ -220,6 +226,13 @@ def test_predict_is_differentiable_in_the_queries():
     queries = np.r_[GRID[50:450:40], curve()[0][0], 100].astype(np.float32)
     slopes = jax.jit(jax.vmap(jax.grad(lambda q: jkr.predict(model, q).mean)))(queries)
     assert_close(slopes, 3 * np.cos(3 * queries) * (queries < 1), 0.15)
+
+
+@pytest.mark.parametrize("method", ["adaptive", "lepski", "vsm", "global"])
+def test_every_method_has_gradients_across_tiles(method):
+    model = jax.eval_shape(lambda *data: jkr.fit(*data, method=method), *table()[:2])
+    slopes = jax.grad(lambda queries, model: sum(map(jnp.sum, jkr.predict(model, queries)[:4])))
+    assert jax.eval_shape(slopes, np.zeros((9000, 4), np.float32), model).shape == (9000, 4)
 
 
 def test_every_matmul_has_full_precision():

@@ -19,24 +19,30 @@ def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
     mapped = jax.custom_batching.custom_vmap(precise)
 
     @mapped.def_vmap
-    def rule(size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
-        leaves, structure = jax.tree.flatten(arguments)
-        moving = {i: leaves[i] for i, flag in enumerate(jax.tree.leaves(batched)) if flag}
-
-        def one(chosen: dict[int, Any]) -> Any:
-            return mapped(
-                *structure.unflatten([chosen.get(i, leaf) for i, leaf in enumerate(leaves)])
-            )
-
-        def several(chosen: dict[int, Any]) -> Any:
-            return precise(
-                *structure.unflatten([chosen.get(i, leaf) for i, leaf in enumerate(leaves)])
-            )
-
-        results = lax.map(one, moving) if on_cpu() else lax.map(several, moving, batch_size=64)
+    def batch(size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
+        of, moving = _of_some(mapped if on_cpu() else precise, arguments, jax.tree.leaves(batched))
+        results = lax.map(of, moving, batch_size=None if on_cpu() else 64)
         return results, jax.tree.map(lambda _: True, results)
 
     # `custom_vmap` has no reverse mode, so derivatives take the plain function.
+    def differentiate(arguments: Any, tangents: Any) -> Any:
+        tangents = jax.tree.leaves(tangents)
+        moves = [not isinstance(each, jax.custom_derivatives.SymbolicZero) for each in tangents]
+        of, moving = _of_some(precise, arguments, moves)
+        return jax.jvp(of, (moving,), ({i: tangents[i] for i in moving},))
+
     wrapped = jax.custom_jvp(lambda *arguments: mapped(*arguments))
-    wrapped.defjvp(lambda primals, tangents: jax.jvp(precise, primals, tangents))
+    wrapped.defjvp(differentiate, symbolic_zeros=True)
     return wrapped
+
+
+def _of_some(function: Callable[..., Any], arguments: Any, chosen: list[bool]) -> tuple[Any, Any]:
+    """`function` of the chosen leaves of its arguments alone, and those leaves."""
+    leaves, structure = jax.tree.flatten(arguments)
+
+    def partial(moving: dict[int, Any]) -> Any:
+        return function(
+            *structure.unflatten([moving.get(i, leaf) for i, leaf in enumerate(leaves)])
+        )
+
+    return partial, {i: leaf for i, leaf in enumerate(leaves) if chosen[i]}

@@ -15,7 +15,7 @@ from jkr import _inputs
 from jkr._arrays import count, is_traced, missing, numeric, require, scalar, xp
 from jkr._data import Data
 from jkr._engine.batching import in_turn
-from jkr._jax import compiled
+from jkr._jax import compiled_keeping
 from jkr.auto import columns, fitting
 from jkr.auto import model as models
 from jkr.auto.model import Model, Prediction
@@ -224,7 +224,7 @@ def _padded(data: Data) -> Data:
     return dataclasses.replace(data, X=X, y=y, weights=weights, groups=groups)
 
 
-@compiled
+@compiled_keeping(8)
 def _fit_rows(
     data: Data,
     key: Array | None,
@@ -327,7 +327,7 @@ def _predict(model: Model, queries: Any, level: Any) -> tuple[Prediction, tuple[
     )
 
 
-@compiled
+@compiled_keeping(16)
 def _predict_points(
     model: Model, points: Array, unseen: Array, level: Array
 ) -> tuple[Prediction, tuple[Array, Array]]:

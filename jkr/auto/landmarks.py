@@ -95,9 +95,7 @@ def predict(ridges: Ridge, views: Array, probes: Probe) -> Candidates:
         mean = ridge.sharpening * _left_out(features @ ridge.coefficients, own[:, None], probes.y)
         return Candidates(mean, variance, jnp.full(len(points), ridge.width))
 
-    return jax.tree.map(
-        lambda field: field.swapaxes(0, 1), lax.map(lambda each: one(*each), (ridges, views))
-    )
+    return jax.vmap(one, out_axes=1)(ridges, views)
 
 
 def _left_out(fitted: Array, leverage: Array, y: Array) -> Array:

@@ -80,6 +80,10 @@ def _pairwise_jvp(
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     # Each is symmetric, so half of the tangent gives the rest: one sum backward instead of two.
     (points,), (moves,) = primals, tangents
-    l1 = jnp.einsum("kij,ki->ij", jnp.sign(points[:, :, None] - points[:, None]), moves)
+    # Comparisons, since a fused multiply-add would leave a tie's difference with a sign.
+    left, right = points[:, :, None], points[:, None]
+    l1 = jnp.einsum(
+        "kij,ki->ij", jnp.where(left > right, 1.0, jnp.where(left < right, -1.0, 0)), moves
+    )
     squared = 2 * ((moves * points).sum(0)[:, None] - moves.T @ points)
     return _pairwise(points), (l1 + l1.T, squared + squared.T)
