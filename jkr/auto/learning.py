@@ -18,7 +18,7 @@ from jkr.vsm.loop import Callback, Plan, train
 
 _MIXED_COLUMNS = 100  # past this many, the metric only scales the columns
 _JUDGES = 1536  # rows whose error decides which columns stay
-_CUTS = (1e-6, 0.05, 0.1, 0.2, 0.4)  # of the strongest column
+_CUTS = (1e-6, 0.05, 0.1, 0.2)  # of the strongest column
 _COLUMN_PRICE = 2.0
 _PLAN = Plan(steps=26, updates=10, batch=128)
 _FIRST_STEPS = 20
@@ -78,7 +78,7 @@ def learn(
     seed: Array,
     callback: Callback | None,
 ) -> tuple[Frame | None, ridge.Shape]:
-    """Minimises ½ ln(leave-one-out MSE) + (2‖s − mean s‖² + 8d‖A‖²)/n, for z = x·diag(eˢ)(I + A).
+    """Minimises ½ ln(leave-one-out MSE) + (4‖s − mean s‖² + 24d‖A‖²)/n, for z = x·diag(eˢ)(I + A).
 
     It then drops the useless columns, which the penalty only shrinks, and trains a little more.
     With no frame the metric is given, and only the kernel is learned.
@@ -129,9 +129,9 @@ def _moved(frame: Frame | None, points: Array) -> Array:
 def _penalty(params: _Params) -> Array:
     total = jnp.zeros(())
     if params.log_scales is not None:
-        total += 2 * ((params.log_scales - params.log_scales.mean()) ** 2).sum()
+        total += 4 * ((params.log_scales - params.log_scales.mean()) ** 2).sum()
     if params.mixing is not None:
-        total += 8 * len(params.mixing) * (params.mixing**2).sum()
+        total += 24 * len(params.mixing) * (params.mixing**2).sum()
     return total
 
 
