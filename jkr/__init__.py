@@ -1,15 +1,9 @@
 """Kernel regression in JAX that tunes itself."""
 
 from jkr import kernels, metrics, rules, vsm
-from jkr.auto.api import (
-    feature_importance,
-    fit,
-    fit_classifier,
-    predict,
-    predict_interval,
-    predict_labels,
-)
+from jkr.auto.api import fit, fit_classifier
 from jkr.auto.model import Model, Prediction
+from jkr.auto.prediction import feature_importance, predict, predict_interval, predict_labels
 from jkr.cross_validation import cv_bandwidth
 from jkr.lepski import Rule, Selection, admissible_bandwidths, select_bandwidth, sigma_hat
 from jkr.neighbors import nearest_neighbors

@@ -39,7 +39,7 @@ def rows_and_queries(
     if metric.discrete and asked.dtype.kind == "f" and points.dtype.kind != "f":
         points = points.astype(float)
     # Centring rounded queries would hide how coarse they are.
-    data = _rows(points, names, y, metric, weights, groups, y_name, centre=_is_exact(asked))
+    data = _rows(points, names, y, metric, weights, groups, y_name, centre=is_exact(asked))
     return data, queries_for(data, asked)
 
 
@@ -51,7 +51,7 @@ def queries_for(data: Data, queries: Any) -> Queries:
     if data.X.dtype.kind != "f":
         return Queries(_codes(array, "queries"), batch)
     origin = data.origin if is_traced(data.origin) else np.asarray(data.origin)
-    if _is_exact(array) and not is_traced(origin):
+    if is_exact(array) and not is_traced(origin):
         array = array.astype(np.float64, copy=False)
     return Queries(to_float(array - origin), batch)
 
@@ -112,7 +112,7 @@ def _rows(
     outputs = np.zeros((n, 0)) if y is None else numeric(y, y_name)
     if outputs.shape[:1] != (n,):
         raise ValueError(
-            f"X and {y_name} must have the same number of rows; got shapes {X.shape} and {outputs.shape}"
+            f"X and {y_name} must have as many rows; got shapes {X.shape} and {outputs.shape}"
         )
     if metric.columns() not in (None, math.prod(point)):
         raise ValueError(f"metric is for {metric.columns()} columns, but X has shape {X.shape}")
@@ -142,7 +142,7 @@ def _names(table: Any) -> list[Any] | None:
     return list(table.columns) if hasattr(table, "columns") else None
 
 
-def _is_exact(array: Any) -> bool:
+def is_exact(array: Any) -> bool:
     """Whether `array` holds digits that the cast to float32 would round away."""
     return not is_traced(array) and array.dtype != np.float32
 
@@ -152,7 +152,7 @@ def _floats(array: Any, weights: Any, name: str, names: Any, centre: bool) -> tu
     shift = to_float(np.zeros(array.shape[1:]))
     if is_traced(array):
         return to_float(array), shift
-    if centre and _is_exact(array):
+    if centre and is_exact(array):
         # With traced weights nobody knows yet which rows are padding.
         known = np.ones(len(array), bool) if is_traced(weights) else weights > 0
         array = array.astype(np.float64, copy=False)

@@ -108,8 +108,15 @@ def _sum_columns(term: Callable[..., Array], *vectors: Array) -> Array:
 
 @_sum_columns.defjvp
 def _sum_columns_jvp(term: Callable[..., Array], vectors: Any, tangents: Any) -> Any:
-    # Transposing the unrolled sum would compile one reduction for each column.
-    tangent = jax.jvp(lambda *v: term(*v).sum(), vectors, tangents)[1]
+    def total(*vectors: Array) -> Array:
+        # Unrolled, the transpose has a reduction for each column: quick, but slow to compile.
+        return (
+            sum(map(term, *vectors), jnp.zeros(()))
+            if len(vectors[0]) <= 8
+            else term(*vectors).sum()
+        )
+
+    tangent = jax.jvp(total, vectors, tangents)[1]
     return _sum_columns(term, *vectors), tangent
 
 

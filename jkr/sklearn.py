@@ -14,7 +14,7 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jkr.auto import api
+from jkr.auto import api, prediction
 from jkr.metrics import Linear, MetricLike, Scaled
 
 __all__ = ["KernelClassifier", "KernelRegressor", "MetricLearner"]
@@ -27,7 +27,7 @@ class _Estimator(BaseEstimator):
         check_is_fitted(self)
         if self.model_.importance is None:
             raise AttributeError("feature_importances_ needs a metric with column weights")
-        return np.asarray(api.feature_importance(self.model_))
+        return np.asarray(prediction.feature_importance(self.model_))
 
     def _table(self, X: Any, y: Any = "no_validation", *, reset: bool) -> Any:
         """Data frames go to jkr whole, since it reads their categories and dates."""
@@ -59,7 +59,7 @@ class KernelRegressor(RegressorMixin, _Estimator):
         >>> from jkr.sklearn import KernelRegressor
         >>> X = np.arange(40.0)[:, None]
         >>> KernelRegressor().fit(X, 2 * X[:, 0]).predict([[10.5]]).round()
-        array([21.], dtype=float32)
+        array([21.])
     """
 
     def __init__(
@@ -77,13 +77,13 @@ class KernelRegressor(RegressorMixin, _Estimator):
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean; with `return_std`, its standard error too."""
         X = self._table(X, reset=False)
-        mean, stderr = map(np.array, api.predict_or_raise(self.model_, X)[:2])
+        mean, stderr = np.array(prediction.predict_or_raise(self.model_, X)[:2], float)
         return (mean, stderr) if return_std else mean
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """(lower, upper) for a new observation."""
         X = self._table(X, reset=False)
-        lower, upper = api.predict_interval(self.model_, X, level=level)
+        lower, upper = prediction.predict_interval(self.model_, X, level=level)
         return np.array(lower), np.array(upper)
 
     def __sklearn_tags__(self) -> Any:
@@ -93,7 +93,7 @@ class KernelRegressor(RegressorMixin, _Estimator):
 
 
 class KernelClassifier(ClassifierMixin, _Estimator):
-    """`jkr.fit_classifier` as a classifier, with its options. The fitted `jkr.Model` is `model_`."""
+    """`jkr.fit_classifier` as an estimator, with its options. The `jkr.Model` is `model_`."""
 
     def __init__(self, method: str = "adaptive", metric: MetricLike | None = None) -> None:
         self.method, self.metric = method, metric
@@ -108,11 +108,11 @@ class KernelClassifier(ClassifierMixin, _Estimator):
 
     def predict(self, X: Any) -> np.ndarray:
         X = self._table(X, reset=False)
-        return api.predict_labels(self.model_, X)
+        return prediction.predict_labels(self.model_, X)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         X = self._table(X, reset=False)
-        return np.array(api.predict_or_raise(self.model_, X).mean)
+        return np.array(prediction.predict_or_raise(self.model_, X).mean)
 
 
 class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimator):

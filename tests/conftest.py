@@ -36,3 +36,10 @@ def compilations():
     assert events, "the listener cannot see compilations"
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    """The whole suite compiles more kernels than Linux lets one process keep mapped."""
+    yield
+    jax.clear_caches()

@@ -31,6 +31,8 @@ def test_the_line_in_any_container(convert):
 def test_rounded_timestamps_are_flagged():
     x = np.float32(1.7e9 + 100 * LINE)
     assert jkr.predict(jkr.fit(x, LINE), x[4]).status & Status.LOW_PRECISION
+    exact = jkr.fit(1.7e9 + 100 * LINE, LINE)
+    assert [jkr.predict(exact, q).status for q in (1.7e9 + 400, x[4])] == [0, Status.LOW_PRECISION]
 
 
 @pytest.mark.parametrize("n", [1, 2, 10])

@@ -42,7 +42,7 @@ def _of_some(function: Callable[..., Any], arguments: Any, chosen: list[bool]) -
 
     def partial(moving: dict[int, Any]) -> Any:
         return function(
-            *structure.unflatten([moving.get(i, leaf) for i, leaf in enumerate(leaves)])
+            *jax.tree.unflatten(structure, [moving.get(i, leaf) for i, leaf in enumerate(leaves)])
         )
 
     return partial, {i: leaf for i, leaf in enumerate(leaves) if chosen[i]}

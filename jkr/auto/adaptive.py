@@ -26,7 +26,7 @@ class Asked(NamedTuple):
     points: Array
     plain: Array  # the same before the learned map
     probes: Probe
-    index: Array  # (m, J)
+    indices: Array  # (m, J)
     distances: Array  # (m, J)
 
 
@@ -63,22 +63,22 @@ class Adaptive:
     def _candidates(self, geometry: Geometry, asked: Asked) -> tuple[Candidates, list[Around]]:
         """`(m, C, …)` candidates, and the neighbourhoods that judge them."""
         sites, m = geometry.sites, len(asked.points)
-        y, weights = jax.vmap(listed, (None, 0, 0))(sites, asked.index, asked.probes)
+        y, weights = jax.vmap(listed, (None, 0, 0))(sites, asked.indices, asked.probes)
         index, distances, *values = (
-            each[:, :NEIGHBORS] for each in (asked.index, asked.distances, y, weights)
+            each[:, :NEIGHBORS] for each in (asked.indices, asked.distances, y, weights)
         )
         near = Near(index, distances, geometry.main_offsets_to(asked.points, index), *values)
         parts = [ladder.climb(near, on_cells=False)]
         arounds = [mixing.around(index, distances)]
         if self.shape is not None:
-            offsets = jax.vmap(geometry.offsets)(asked.points, sites.points[asked.index])
+            offsets = jax.vmap(geometry.offsets)(asked.points, sites.points[asked.indices])
             parts.append(
                 jax.vmap(ridge.local_ridge, (None, 0, 0, 0))(self.shape, offsets, y, weights)
             )
         if self.levels:
             near = cells.near(self.levels, geometry, asked.points, asked.probes)
             scales = range(min(len(self.levels), mixing.SCALES - 1))
-            arounds += [mixing.around(near.index[:, i], near.distances[:, i]) for i in scales]
+            arounds += [mixing.around(near.indices[:, i], near.distances[:, i]) for i in scales]
             # The levels join the batch, so that the ladder is compiled once for them all.
             wide = ladder.climb(jax.tree.map(lambda field: lax.collapse(field, 0, 2), near), True)
             parts.append(jax.tree.map(lambda field: field.reshape(m, -1, *field.shape[2:]), wide))

@@ -1,8 +1,7 @@
-"""`fit`, `predict` and their companions, as users call them."""
+"""`fit` and `fit_classifier`, as users call them: the steps on the host."""
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
@@ -12,21 +11,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jkr import _inputs
-from jkr._arrays import count, is_traced, missing, numeric, require, scalar, xp
+from jkr._arrays import is_traced
 from jkr._data import Data
 from jkr._engine.batching import in_turn
 from jkr._jax import compiled_keeping
 from jkr.auto import columns, fitting
-from jkr.auto import model as models
-from jkr.auto.model import Model, Prediction
+from jkr.auto.labels import MOST_VALUES, encode
+from jkr.auto.model import Model
 from jkr.metrics import Linear, Metric, MetricLike, Scaled, euclidean
-from jkr.status import Status
 from jkr.vsm.loop import Callback
 
 METHODS = ("adaptive", "lepski", "vsm", "global")
 MOST_COLUMNS = 4096
-MOST_VALUES = 2**23  # rows × outputs; each is held for some 80 candidates
-_CHUNKS = (1, 32, 512)  # plain calls predict this many at a time, so new sizes compile nothing
 
 
 def fit(
@@ -90,71 +86,12 @@ def fit_classifier(
         >>> jkr.predict_labels(model, [3, 33]).tolist()
         ['low', 'high']
     """
-    one_hot, classes = _one_hot(labels, num_classes, weights)
+    one_hot, classes = encode(labels, num_classes, weights)
     model = _fit(
         X, one_hot, method, metric, weights, groups, key, callback, robust=False, classes=True
     )
     # Datetimes would come back from `tolist` as integers, which their dtype turns back.
     return dataclasses.replace(model, labels=(tuple(classes.tolist()), classes.dtype.str))
-
-
-def predict(model: Model, queries: Any) -> Prediction:
-    """The prediction at `(*batch, *point)` queries, or at a table with the columns of X.
-
-    It is differentiable in the queries. Beyond the range of a column, the default method holds the
-    value at the edge; far from any row, the status has `EXTRAPOLATED`.
-    """
-    return _predict(model, queries, np.float32(0.5))[0]
-
-
-def predict_interval(model: Model, queries: Any, *, level: ArrayLike = 0.9) -> tuple[Array, Array]:
-    """(lower, upper): a new observation falls between them with probability `level`.
-
-    The width follows the local size of the leave-one-out residuals, and is calibrated on them. It
-    is infinite if there are too few rows to reach the level: 0.9 needs nine.
-    """
-    if _checked(model).labels is not None:
-        raise TypeError("model is a classifier; predict gives its probabilities")
-    level = scalar(level, "level")
-    require(level < 1, level, "level", "must be below 1, as in 0.9")
-    return _predict(model, queries, level)[1]
-
-
-def predict_labels(model: Model, queries: Any) -> np.ndarray:
-    """The most probable class of each query, as it was given. Host only; raises on `NON_FINITE`."""
-    classes = _checked(model).classes
-    if classes is None:
-        raise TypeError("model is a regression; use predict, or fit_classifier")
-    return classes[np.asarray(predict_or_raise(model, queries).mean).argmax(-1)]
-
-
-def predict_or_raise(model: Model, queries: Any) -> Prediction:
-    """`predict` on the host, for callers who will see no status."""
-    prediction = predict(model, queries)
-    if is_traced(prediction.mean):
-        raise TypeError("predict_labels is host only; under jit, take the argmax of predict's mean")
-    finite = np.asarray(prediction.status) & Status.NON_FINITE.value == 0
-    message = "and the data must be finite, with no NaN or infinity"
-    require(finite, np.full(finite.shape, "NON_FINITE"), "queries", message)
-    return prediction
-
-
-def feature_importance(model: Model) -> Array:
-    """`(d,)` shares of 1: how far a standard deviation of each column moves a point in the metric.
-
-    The indicators of a categorical column are summed. Columns that say the same share the credit.
-    """
-    if _checked(model).importance is None:
-        raise TypeError("model has a metric with no column weights; fit it with metric=None")
-    return jnp.asarray(model.importance)
-
-
-def _checked(model: Model) -> Model:
-    if not isinstance(model, Model):
-        raise TypeError(
-            f"model must come from jkr.fit or jkr.fit_classifier; got {type(model).__name__}"
-        )
-    return model
 
 
 def _fit(
@@ -185,8 +122,8 @@ def _fit(
     )
     if data.X[0].size > MOST_COLUMNS or data.y.size > MOST_VALUES or data.y.size == 0:
         raise ValueError(
-            f"fit takes up to {MOST_COLUMNS:,} columns, and from 1 to {MOST_VALUES:,} rows × outputs "
-            f"or classes; got X of {data.X.shape} and y of {data.y.shape}. Project or subsample them"
+            f"fit takes up to {MOST_COLUMNS:,} columns, and 1 to {MOST_VALUES:,} rows × outputs; "
+            f"got X of {data.X.shape} and y of {data.y.shape}. Project or subsample them"
         )
     if metric is None:
         schema = dataclasses.replace(schema, varying=columns.varying(data.X, data.weights))
@@ -254,92 +191,3 @@ def _widened(metric: Metric, kept: np.ndarray, d: int) -> Metric:
     if isinstance(metric, Linear):
         return Linear(jnp.zeros((len(metric.A), d)).at[:, kept].set(metric.A))
     return Scaled(jnp.zeros(d).at[kept].set(metric.w if isinstance(metric, Scaled) else 1))
-
-
-def _one_hot(labels: Any, num_classes: int | None, weights: Any) -> tuple[Any, np.ndarray]:
-    if num_classes is None and is_traced(labels):
-        raise TypeError("under jit, labels must be integer codes, and num_classes must be given")
-    values = labels if is_traced(labels) else np.asarray(labels)
-    if values.shape[1:] not in ((), (1,)) or values.ndim == 0:
-        raise ValueError(f"labels must have shape (n,); got {values.shape}")
-    values = values.ravel()
-    known = weights is not None and not is_traced(weights) and np.size(weights) == len(values)
-    absent = np.ravel(weights) == 0 if known else np.zeros(len(values), bool)
-    if num_classes is not None:
-        classes = np.arange(count(num_classes, "num_classes"))
-        one_hot = numeric(values, "labels")[:, None] == classes
-        if not is_traced(weights):
-            require(
-                one_hot.any(1) | absent,
-                values,
-                "labels",
-                f"must be codes from 0 to {num_classes - 1}",
-            )
-        return xp(one_hot).where(one_hot.any(1, keepdims=True), one_hot, np.nan), classes
-    require(~missing(values) | absent, values, "labels", "must have no missing value")
-    classes, codes = np.unique(values[~absent], return_inverse=True)
-    if len(values) * len(classes) > MOST_VALUES or (
-        values.dtype.kind == "f" and len(classes) > max(20, len(values) / 2)
-    ):
-        raise ValueError(
-            f"labels have {len(classes):,} classes in {len(values):,} rows; the limit is "
-            f"{MOST_VALUES:,} rows × classes. If they are measurements, use jkr.fit"
-        )
-    one_hot = np.zeros((len(values), len(classes)), np.float32)
-    one_hot[np.flatnonzero(~absent), codes] = 1
-    return one_hot, classes
-
-
-def _predict(model: Model, queries: Any, level: Any) -> tuple[Prediction, tuple[Array, Array]]:
-    schema = _checked(model).schema
-    assert schema is not None
-    array, unseen = columns.read_queries(queries, schema)
-    batch = _inputs.batch_shape(array.shape, schema.point, "n")
-    array = array.reshape(math.prod(batch), *schema.point)
-    finite = True
-    if schema.varying is not None:
-        array = array.reshape(len(array), len(schema.owners()))
-        finite, array = (
-            xp(array).isfinite(array).all(1, keepdims=True),
-            array[:, list(schema.varying)],
-        )
-        array = xp(array).where(finite, array, np.nan)
-    points = _inputs.queries_for(model.ends, array).points
-    flagged = np.broadcast_to(unseen, len(points))
-
-    if is_traced(points, level, *jax.tree.leaves(model)):
-        results = _predict_points(model, points, flagged, level)
-    else:
-        size = max(size for size in _CHUNKS if size <= max(2 * len(points), 1))
-        index = (
-            np.arange(-(-max(len(points), 1) // size) * size)
-            .reshape(-1, size)
-            .clip(max=len(points) - 1)
-        )
-        if len(points) == 0:
-            points, flagged = np.asarray(model.ends.X)[:1], np.zeros(1, bool)
-        parts = [_predict_points(model, points[each], flagged[each], level) for each in index]
-        results = jax.tree.map(
-            lambda *fields: xp(*fields).concatenate(fields)[: math.prod(batch)], *parts
-        )
-    return jax.device_put(
-        jax.tree.map(lambda field: field.reshape(batch + field.shape[1:]), results)
-    )
-
-
-@compiled_keeping(16)
-def _predict_points(
-    model: Model, points: Array, unseen: Array, level: Array
-) -> tuple[Prediction, tuple[Array, Array]]:
-    prediction, size = in_turn(models.predict)(model, points)
-    multiple = model.ends.outputs(jnp.where(level < 1, model.errors.quantile(level), jnp.nan))
-    half_width = jnp.where(jnp.isinf(multiple), multiple, multiple * size)
-    status = jnp.where(
-        unseen & (prediction.status != Status.NON_FINITE.value),
-        prediction.status | Status.EXTRAPOLATED.value,
-        prediction.status,
-    )
-    return prediction._replace(status=status), (
-        prediction.mean - half_width,
-        prediction.mean + half_width,
-    )

@@ -26,14 +26,14 @@ class Level(NamedTuple):
     # each fold, and then over all the rows.
     sums: Array
     cell: Array  # (n,), of each site
-    count: Array  # how many of the cells exist
+    filled: Array  # how many of the cells exist
     active: Array  # whether the level before leaves anything out of reach
 
 
 class Near(NamedTuple):
-    """The nearest sites or cells of each query, less what its probe takes out. All are (m, J, …)."""
+    """The nearest sites or cells of each query, less what its probe takes out: (m, J, …)."""
 
-    index: Array  # −1 at an unfilled place
+    indices: Array  # −1 at an unfilled place
     distances: Array
     offsets: Array  # along the main axes
     y: Array
@@ -61,7 +61,7 @@ def coarsen(geometry: Geometry, rows: Rows) -> list[Level]:
 def near(levels: list[Level], geometry: Geometry, queries: Array, probes: Probe) -> Near:
     """The levels' nearest cells, as `(m, levels, J, …)`. A cell lies at its centroid."""
     indices = [
-        _nearest_anchors(geometry, len(each.sums), each.count, queries, NEIGHBORS)
+        _nearest_anchors(geometry, len(each.sums), each.filled, queries, NEIGHBORS)
         for each in levels
     ]
     sums = jnp.stack([each.sums[i, probes.fold[:, None]] for each, i in zip(levels, indices)], 1)

@@ -91,7 +91,7 @@ def _signs(table: Array, asked: Asked, guess: Guess, own: Array | None = None) -
     def on_tile(tile: tuple[Asked, Array | None]) -> list[Array]:
         means = []
         for reach in _REACHES:
-            near = mixing.around(tile[0].index, tile[0].distances, reach)
+            near = mixing.around(tile[0].indices, tile[0].distances, reach)
             sums = near.total(table)
             if tile[1] is not None:
                 sums = jnp.maximum(sums - near.share_of(tile[0].probes.site) * tile[1], 0)
@@ -113,9 +113,9 @@ def _correlation(residuals: Array, present: Array, groups: Array) -> Array:
 
 def _cluster_size(sites: Sites, table: Array, asked: Asked, guess: Guess) -> Array:
     """How many rows of its own group a row behind each guess has beside it, itself included."""
-    counts = table[asked.index, 0] * (asked.index >= 0)
+    counts = table[asked.indices, 0] * (asked.indices >= 0)
     counts *= jnp.cumsum(counts, 1) - counts < ratio(1, guess.variance)[:, None] + 1e-3
-    labels = sites.labels[asked.index]
+    labels = sites.labels[asked.indices]
     together = jnp.einsum(
         "mi,mij,mj->m", counts, 1.0 * (labels[:, :, None] == labels[:, None]), counts
     )

@@ -94,6 +94,7 @@ def _fit(
     geometry = geometry_of(plain._replace(points=points), data.metric)
     asked = ask(geometry, points[rows.probes.site], work.X, rows.probes, shape is not None)
 
+    fitted: adaptive.Adaptive | papers.Method
     if method == "adaptive":
         shares = y_centre + data.level if classes else None
         fitted, guess = adaptive.fit(
@@ -101,12 +102,7 @@ def _fit(
         )
     else:
         work = dataclasses.replace(work, X=asked.points)
-        makers = {
-            "global": papers.fit_global,
-            "lepski": papers.fit_lepski,
-            "vsm": lambda rows: papers.fit_vsm(rows, log_r),
-        }
-        fitted, labels = makers[method](work), leaving.tuning_labels(work)
+        fitted, labels = papers.fit(method, work, log_r), leaving.tuning_labels(work)
         guess = fitted.guess(work.X, LeftOut(labels, labels.T))
 
     bars = errors.fit(rows, asked, guess, data.groups)
@@ -131,7 +127,8 @@ def _fit(
         else None,
     )
     found = y_scale * jnp.stack([standard_y - guess.mean, bars.size(asked, guess)])
-    return model, *jnp.zeros_like(found).at[:, order].set(found)
+    residuals, sizes = jnp.zeros_like(found).at[:, order].set(found)
+    return model, residuals, sizes
 
 
 def _standard_frame(data: Data) -> Frame:

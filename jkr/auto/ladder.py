@@ -22,7 +22,7 @@ def climb(near: Near, on_cells: bool) -> Candidates:
     """Every rung at every degree, as `(m, C, …)`. With no offsets there is only degree 0."""
     _, distances, offsets, y, weights = near
     inside = np.array(rungs(offsets.shape[2], on_cells))
-    last = jnp.maximum((near.index >= 0).sum(1, keepdims=True), 1) - 1
+    last = jnp.maximum((near.indices >= 0).sum(1, keepdims=True), 1) - 1
     # A little past the k-th neighbour, so that ties on the rim keep a vote.
     radii = 1.001 * jnp.take_along_axis(distances, jnp.minimum(inside, last), 1)
     radii *= jnp.maximum(1, (inside + 1) / (last + 1))

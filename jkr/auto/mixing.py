@@ -19,16 +19,16 @@ STACK_SHARE = 0.75  # labels are too noisy for local evidence to settle more tha
 class Around(NamedTuple):
     """The sites or cells whose errors count at each query, and how much each counts."""
 
-    index: Array  # (m, J)
+    indices: Array  # (m, J)
     taper: Array  # (m, J)
 
     def total(self, table: Array) -> Array:
         """`(m, C)` sums of the table's rows."""
-        return jnp.einsum("mj,mjc->mc", self.taper, table[self.index])
+        return jnp.einsum("mj,mjc->mc", self.taper, table[self.indices])
 
     def share_of(self, own: Array) -> Array:
         """`(m, 1)`: how much each query's `own` site or cell counts."""
-        return (self.taper * (self.index == own[:, None])).sum(1, keepdims=True)
+        return (self.taper * (self.indices == own[:, None])).sum(1, keepdims=True)
 
 
 def around(index: Array, distances: Array, reach: int = REACH) -> Around:
@@ -61,7 +61,7 @@ def prior(likelihoods: Array, weights: Array, allowed: Array) -> Array:
 
 
 def stack(probabilities: Array, truth: Array, weights: Array, allowed: Array) -> Array:
-    """The one mixture of the candidates' `(n, C, k)` class probabilities with the least log loss."""
+    """The one mixture of the `(n, C, k)` class probabilities with the least log loss."""
     hits = jnp.einsum("nck,nk->nc", probabilities[:_EM_ROWS], truth[:_EM_ROWS])
     return prior((jnp.maximum(hits, 0) + 0.01) * allowed, weights, allowed)
 

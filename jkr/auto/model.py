@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jkr import _precision
 from jkr._data import Data, Queries
@@ -16,7 +17,7 @@ from jkr.auto.adaptive import RIDGE_NEIGHBORS, Adaptive, Asked
 from jkr.auto.cells import NEIGHBORS
 from jkr.auto.columns import Schema
 from jkr.auto.geometry import Frame, Geometry
-from jkr.auto.papers import Global, Lepski, Vsm
+from jkr.auto.papers import Method
 from jkr.metrics import Metric
 from jkr.status import flags
 
@@ -54,7 +55,7 @@ class Model:
     ends: Data  # two rows: the least and the greatest of each column, with the data's origins
     frame: Frame | None
     geometry: Geometry
-    method: Adaptive | Global | Lepski | Vsm
+    method: Adaptive | Method
     errors: error_bars.Errors
     y_centre: Array
     y_scale: Array
@@ -87,8 +88,11 @@ def mapped(frame: Frame | None, points: Array) -> tuple[Array, Array]:
     return plain if frame is None else frame.learned(plain), plain
 
 
-def predict(model: Model, points: Array) -> tuple[Prediction, Array]:
-    """Flat results, and the expected absolute residual of a new row."""
+def predict(model: Model, points: Array, rounded: ArrayLike = False) -> tuple[Prediction, Array]:
+    """Flat results, and the expected absolute residual of a new row.
+
+    `rounded` says that the points were floats of low precision before they were centred.
+    """
     ends, geometry, method = model.ends, model.geometry, model.method
     queries = Queries(points, ()).cleaned(ends)
     inside = queries.points
@@ -115,13 +119,13 @@ def predict(model: Model, points: Array) -> tuple[Prediction, Array]:
     stderr = model.y_scale * model.errors.stderr(geometry.sites, asked, guess)
     size = model.y_scale * model.errors.size(asked, guess)
     neighbors = ratio(1, guess.variance * model.row_weight)
-    queries = Queries(queries.points, (), queries.valid & (asked.index[:, 0] != -2))
+    queries = Queries(queries.points, (), queries.valid & (asked.indices[:, 0] != -2))
     mean, stderr, size, h, neighbors = queries.checked(
         ends, (mean, stderr, size, guess.bandwidth, neighbors)
     )
 
-    gap = geometry.all_distances(mapped(model.frame, queries.points)[0], asked.index[:, :1])[:, 0]
-    coarse = _coarseness(model, inside) > 0.01 * h
+    gap = geometry.all_distances(mapped(model.frame, queries.points)[0], asked.indices[:, :1])[:, 0]
+    coarse = _coarseness(model, inside, rounded) > 0.01 * h
     finite = finite_rows(mean)
     status = guess.status | flags(EXTRAPOLATED=gap > model.reach, LOW_PRECISION=coarse & (h > 0))
     status = jnp.where(finite, status, flags(NON_FINITE=~finite))
@@ -130,6 +134,7 @@ def predict(model: Model, points: Array) -> tuple[Prediction, Array]:
     )
 
 
-def _coarseness(model: Model, points: Array) -> Array:
+def _coarseness(model: Model, points: Array, rounded: ArrayLike) -> Array:
+    points = points + jnp.where(rounded, model.ends.origin, 0)
     metric = model.ends.metric if model.frame is None else model.frame.metric()
     return _precision.spacing(dataclasses.replace(model.ends, metric=metric), points)[0]

@@ -50,7 +50,7 @@ class Global:
         return jax.lax.switch(self.degree, [lambda d=d: at(d) for d in _degrees(self.data)])
 
 
-def fit_global(data: Data) -> Global:
+def _fit_global(data: Data) -> Global:
     degrees = _degrees(data)
     cost = len(data.X) * (4 + terms(data.X[0].size, degrees[-1])) ** 2
     rows = cross_validation.probes(data, max(512, int(4e9) // cost))
@@ -76,7 +76,7 @@ class Lepski:
         return _guess(chosen.mean, variance, chosen.bandwidth, status)
 
 
-def fit_lepski(data: Data) -> Lepski:
+def _fit_lepski(data: Data) -> Lepski:
     return Lepski(data, _calibration.calibrate(data))
 
 
@@ -105,7 +105,7 @@ class Vsm:
         )
 
 
-def fit_vsm(data: Data, log_r: Array | None) -> Vsm:
+def _fit_vsm(data: Data, log_r: Array | None) -> Vsm:
     """Under a given metric only r is left to learn, and a grid serves."""
     if log_r is not None:
         return Vsm(data, log_r)
@@ -117,3 +117,13 @@ def fit_vsm(data: Data, log_r: Array | None) -> Vsm:
         )
 
     return Vsm(data, trials[jnp.argmin(jax.vmap(risk)(trials))])
+
+
+Method = Global | Lepski | Vsm
+
+
+def fit(method: str, data: Data, log_r: Array | None) -> Method:
+    """`log_r` is VSM's, if it was learned along with the metric."""
+    if method == "vsm":
+        return _fit_vsm(data, log_r)
+    return _fit_global(data) if method == "global" else _fit_lepski(data)

@@ -1,4 +1,4 @@
-"""Local kernel ridge: a small Gaussian process on a query's neighbours, at Lowe's variable width."""
+"""Local kernel ridge: a Gaussian process on a query's neighbours, at Lowe's variable width."""
 
 from typing import NamedTuple
 
@@ -48,7 +48,7 @@ def local_ridge(shape: Shape, offsets: Array, y: Array, weights: Array) -> Candi
 
 def _solve(matrix: Array, vector: Array) -> Array:
     """For a positive definite matrix."""
-    # LAPACK wants columns first. Transposing a symmetric matrix is free, and spares XLA a slow copy.
+    # LAPACK wants columns first. Transposing a symmetric matrix is free, and spares a slow copy.
     factor = lax.linalg.cholesky(lax.stop_gradient(matrix).T, symmetrize_input=False)
     return lax.custom_linear_solve(
         lambda x: (matrix * x).sum(1),

@@ -1,0 +1,43 @@
+"""Turns labels of any type into one-hot rows."""
+
+from typing import Any
+
+import numpy as np
+
+from jkr._arrays import count, is_traced, missing, numeric, require, xp
+
+MOST_VALUES = 2**23  # rows × outputs; each is held for some 80 candidates
+
+
+def encode(labels: Any, num_classes: int | None, weights: Any) -> tuple[Any, np.ndarray]:
+    if num_classes is None and is_traced(labels):
+        raise TypeError("under jit, labels must be integer codes, and num_classes must be given")
+    values = labels if is_traced(labels) else np.asarray(labels)
+    if values.shape[1:] not in ((), (1,)) or values.ndim == 0:
+        raise ValueError(f"labels must have shape (n,); got {values.shape}")
+    values = values.ravel()
+    known = weights is not None and not is_traced(weights) and np.size(weights) == len(values)
+    absent = np.ravel(weights) == 0 if known else np.zeros(len(values), bool)
+    if num_classes is not None:
+        classes = np.arange(count(num_classes, "num_classes"))
+        one_hot = numeric(values, "labels")[:, None] == classes
+        if not is_traced(weights):
+            require(
+                one_hot.any(1) | absent,
+                values,
+                "labels",
+                f"must be codes from 0 to {num_classes - 1}",
+            )
+        return xp(one_hot).where(one_hot.any(1, keepdims=True), one_hot, np.nan), classes
+    require(~missing(values) | absent, values, "labels", "must have no missing value")
+    classes, codes = np.unique(values[~absent], return_inverse=True)
+    if len(values) * len(classes) > MOST_VALUES or (
+        values.dtype.kind == "f" and len(classes) > max(20, len(values) / 2)
+    ):
+        raise ValueError(
+            f"labels have {len(classes):,} classes in {len(values):,} rows; the limit is "
+            f"{MOST_VALUES:,} rows × classes. If they are measurements, use jkr.fit"
+        )
+    one_hot = np.zeros((len(values), len(classes)), np.float32)
+    one_hot[np.flatnonzero(~absent), codes] = 1
+    return one_hot, classes
