@@ -57,6 +57,7 @@ def _boosted(make, X, y, stratify=None):
         "colsample_bytree": 0.8,
         "min_child_samples": 5,
         "verbose": -1,
+        "n_jobs": 1,  # not timed, and its threads crawl on a busy machine
     }
     Xa, Xb, ya, yb = train_test_split(X, y, test_size=0.15, random_state=0, stratify=stratify)
 
