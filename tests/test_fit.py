@@ -125,13 +125,15 @@ def test_the_local_ridge_and_its_gradient(rng, x64):
     assert_close((value, (gradient * step).sum() / 1e-6), (plain(offsets), slope), 1e-5)
 
 
-def test_useless_columns_cost_little_and_have_no_importance(on_table):
+def test_twenty_useless_columns_cost_little_and_have_no_importance():
     errors = np.zeros(2)
-    for X, y, queries in map(table, range(4)):
-        errors += [error(jkr.fit(X[:, :d], y), queries[:, :d], wave(queries)) for d in (4, 2)]
+    for seed in range(2):
+        X, y, queries = table(seed, n=2000, d=22)
+        models = {d: jkr.fit(X[:, :d], y) for d in (22, 2)}
+        errors += [error(model, queries[:, :d], wave(queries)) for d, model in models.items()]
+        importance = np.asarray(jkr.feature_importance(models[22]))
+        assert importance[:2].sum() > 0.95 and importance.sum() == pytest.approx(1)
     assert errors[0] < 1.5 * errors[1]
-    importance = np.asarray(jkr.feature_importance(on_table))
-    assert importance[:2].sum() > 0.95 and importance.sum() == pytest.approx(1)
 
 
 def test_units_and_constant_columns_change_nothing(on_table):
