@@ -84,7 +84,8 @@ class Adaptive:
             parts.append(jax.tree.map(lambda field: field.reshape(m, -1, *field.shape[2:]), wide))
         if self.ridges is not None and self.centres is not None:
             views = _views(geometry, asked.points, asked.plain) - self.centres[:, None]
-            parts.append(landmarks.predict(self.ridges, views, asked.probes))
+            smooth = landmarks.predict(self.ridges, views, asked.probes)
+            parts.append(_with_local_bandwidth(smooth, distances, values[1], views.shape[2]))
         parts.append(self._overall(geometry, asked.probes))
         candidates = join(parts, 1)
         if self.shares is not None:
@@ -181,6 +182,16 @@ def fit(
         )
     method = dataclasses.replace(method, losses=list(tables), priors=priors, stacked=stacked)
     return method, mixing.blend(candidates, likelihoods, priors, method._active(), stacked)
+
+
+def _with_local_bandwidth(
+    ridges: Candidates, distances: Array, weights: Array, d: int
+) -> Candidates:
+    """A ridge can be far narrower than its kernel: report the radius of its effective rows."""
+    needed, held = 1.2 * ratio(1, ridges.variance), jnp.cumsum(weights, 1)
+    radii = jax.vmap(jnp.interp)(needed, held, lax.cummax(lax.stop_gradient(distances), 1))
+    beyond = jnp.maximum(ratio(needed, held[:, -1:]), 1) ** (1 / d)
+    return ridges._replace(bandwidth=lax.stop_gradient(radii * beyond))
 
 
 def _views(geometry: Geometry, points: Array, plain: Array) -> Array:
