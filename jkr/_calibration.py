@@ -96,7 +96,7 @@ def _errors_by_cap(
 def _noise_variances(data: Data, rows: Probes) -> Array:
     """`(k,)`: half the mean squared difference from the nearest row that is not left out."""
 
-    def on_query(view: View, y: Array) -> Array:
+    def on_query(data: Data, view: View, y: Array) -> Array:
         distances = jnp.where(view.usable, view.distances.plain, jnp.inf)  # type: ignore[arg-type]
         nearest = (distances == distances.min()) * data.weights
         return ratio((nearest * (data.y.T - y[:, None]) ** 2).sum(1), nearest.sum())

@@ -56,6 +56,10 @@ class Data:
         """The number of rows of non-zero weight."""
         return (self.weights > 0).sum().astype(float)
 
+    def weighted(self) -> Array:
+        """`(n, 1 + k)`: w and w·y, which one matmul with a kernel's values sums."""
+        return self.weights[:, None] * jnp.concatenate([jnp.ones((len(self.y), 1)), self.y], 1)
+
     def average(self, values: Array) -> Array:
         """The weighted mean over the rows."""
         return ratio((along(self.weights, values) * values).sum(0), self.weights.sum())

@@ -15,6 +15,8 @@ from jax.typing import ArrayLike
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
+current_mesh = jax.make_user_context(None)  # among whose devices the engine splits queries
+
 
 def static(**options: Any) -> Any:
     """Marks a field of a `pytree` as part of its structure, which `jit` does not trace."""
@@ -35,11 +37,15 @@ def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compiled(function: F) -> F:
-    """`jax.jit` with keyword-only arguments static, and no TF32 or bfloat16 in any matmul."""
+    """`jax.jit` with keyword-only arguments static, and no TF32 or bfloat16 in any matmul.
+
+    A keyword `mesh`, if it is not None, is the `current_mesh` for the whole call.
+    """
 
     @functools.wraps(function)
     def precise(*args: Any, **kwargs: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
+        mesh = kwargs.get("mesh") or current_mesh.value
+        with jax.default_matmul_precision("highest"), current_mesh(mesh):
             return function(*args, **kwargs)
 
     parameters = inspect.signature(function).parameters.values()

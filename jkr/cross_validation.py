@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 from jkr import _inputs, _precision
 from jkr._data import Data
 from jkr._engine import estimates, leaving
-from jkr._engine.pairs import LeftOut, View, over_pairs
+from jkr._engine.leaving import LeftOut
+from jkr._engine.pairs import View, over_pairs
 from jkr._jax import compiled, ratio
 from jkr.kernels import Kernel, KernelLike, as_kernel, gaussian
 from jkr.metrics import MetricLike, euclidean
@@ -98,7 +99,7 @@ def probes(data: Data, most: int) -> Probes:
 def scales(data: Data, kernel: Kernel) -> tuple[Array, Array]:
     """The narrowest and the widest bandwidth worth trying."""
 
-    def on_query(view: View) -> tuple[Array, Array]:
+    def on_query(_: Data, view: View) -> tuple[Array, Array]:
         distances = view.distances.plain
         return jnp.where(distances > 0, distances, jnp.inf).min(), distances.max()
 

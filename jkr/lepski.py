@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jkr import _inputs, _precision
 from jkr._data import Data, Queries
 from jkr._engine import estimates
-from jkr._engine.pairs import LeftOut
+from jkr._engine.leaving import LeftOut
 from jkr._jax import compiled, finite_rows, nan_unless, pytree, ratio, static
 from jkr.kernels import Kernel, box
 from jkr.metrics import Metric
@@ -97,12 +98,19 @@ def admissible_bandwidths(
 
 
 def select_bandwidth(
-    X: ArrayLike, y: ArrayLike, queries: ArrayLike, rule: Rule, *, weights: ArrayLike | None = None
+    X: ArrayLike,
+    y: ArrayLike,
+    queries: ArrayLike,
+    rule: Rule,
+    *,
+    weights: ArrayLike | None = None,
+    mesh: Mesh | None = None,
 ) -> Selection:
     """ĥ = max{h ∈ Ĥₓ : the Dₕ′ with h′ ∈ Ĥₓ, h′ < h have a common point}, and the estimate there.
 
     An inclusive rule reads h′ ≤ h. With several outputs the intervals must meet in each. If Ĥₓ is
-    empty, ĥ is the top of the grid and the status has `NO_ADMISSIBLE`.
+    empty, ĥ is the top of the grid and the status has `NO_ADMISSIBLE`. `mesh` splits the
+    queries among its devices.
 
     Example:
         >>> x = np.linspace(0, 1, 1000)
@@ -116,7 +124,7 @@ def select_bandwidth(
         raise ValueError(
             f"rule is for {jnp.size(rule.output_scales)} outputs, but y has {data.output}"
         )
-    return _select(data, asked, rule)
+    return _select(data, asked, rule, mesh=_inputs.mesh(mesh))
 
 
 class Intersection(NamedTuple):
@@ -229,7 +237,7 @@ def choose(data: Data, points: Array, rule: Rule, left_out: LeftOut | None = Non
 
 
 @compiled
-def _select(data: Data, queries: Queries, rule: Rule) -> Selection:
+def _select(data: Data, queries: Queries, rule: Rule, *, mesh: Mesh | None) -> Selection:
     data, queries = _cleaned(data, queries, rule)
     choice = choose(data, queries.points, rule)
     empty, mean = (

@@ -3,14 +3,15 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jkr import _inputs
 from jkr._arrays import count, numeric, require
 from jkr._data import Data, Queries
 from jkr._engine.distances import Space
+from jkr._engine.leaving import LeftOut
 from jkr._engine.nearest import nearest
-from jkr._engine.pairs import LeftOut
 from jkr._engine.tiles import map_queries
 from jkr._jax import compiled
 from jkr.metrics import MetricLike, euclidean
@@ -24,6 +25,7 @@ def nearest_neighbors(
     metric: MetricLike = euclidean,
     weights: ArrayLike | None = None,
     leave_out: ArrayLike | None = None,
+    mesh: Mesh | None = None,
 ) -> tuple[Array, Array]:
     """The distances to the nearest rows and their indices, nearest first.
 
@@ -37,6 +39,7 @@ def nearest_neighbors(
         metric: one of `jkr.metrics`, or a function ρ(a, b).
         weights: `(n,)`. Rows of weight 0 are absent; other weights do not matter.
         leave_out: `batch`, the index of a row that each query must not find. Its copies stay.
+        mesh: a `jax.sharding.Mesh`, among whose devices the queries are split.
 
     Returns:
         Two arrays of `(*batch, num_neighbors)`. The distances are differentiable.
@@ -53,12 +56,14 @@ def nearest_neighbors(
                 f"leave_out must be integers of shape {asked.batch}; got {own.dtype} {own.shape}"
             )
         require((own >= 0) & (own < len(data.X)), own, "leave_out", "must be an index of X")
-    return _nearest_neighbors(data, asked, own, k=count(num_neighbors, "num_neighbors"))
+    return _nearest_neighbors(
+        data, asked, own, k=count(num_neighbors, "num_neighbors"), mesh=_inputs.mesh(mesh)
+    )
 
 
 @compiled
 def _nearest_neighbors(
-    data: Data, queries: Queries, own: Array | None, *, k: int
+    data: Data, queries: Queries, own: Array | None, *, k: int, mesh: Mesh | None
 ) -> tuple[Array, Array]:
     data = data.cleaned()
     queries = queries.cleaned(data)

@@ -5,12 +5,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jkr import _inputs, _precision
 from jkr._data import Data, Queries
 from jkr._engine import balls, estimates, leaving
-from jkr._engine.pairs import LeftOut
+from jkr._engine.leaving import LeftOut
 from jkr._jax import compiled, finite_rows, nan_unless
 from jkr.kernels import Kernel, KernelLike, as_kernel, gaussian
 from jkr.metrics import MetricLike, euclidean
@@ -49,6 +50,7 @@ def kernel_estimate(
     metric: MetricLike = euclidean,
     degree: int = 0,
     weights: ArrayLike | None = None,
+    mesh: Mesh | None = None,
 ) -> Array:
     """The kernel estimate Σ wᵢK(ρ(x, Xᵢ)/h) yᵢ / Σ wᵢK(ρ(x, Xᵢ)/h), or a local polynomial's value.
 
@@ -63,6 +65,7 @@ def kernel_estimate(
         metric: one of `jkr.metrics`, or a function ρ(a, b).
         degree: 0, 1 or 2. Directions in which the rows in reach have no spread get no slope.
         weights: `(n,)`, relative. A row of weight 0 is absent, whatever it holds.
+        mesh: a `jax.sharding.Mesh`, among whose devices the queries are split.
 
     Returns:
         `(*batch, *output)`.
@@ -73,7 +76,7 @@ def kernel_estimate(
         Array([10., 19.], dtype=float32)
     """
     data, asked = _inputs.rows_and_queries(X, y, queries, metric, weights)
-    return _one_field(data, asked, h, kernel, degree, "mean")
+    return _one_field(data, asked, h, kernel, degree, "mean", mesh=mesh)
 
 
 def local_fit(
@@ -205,10 +208,18 @@ def _one_field(
     degree: int,
     field: str,
     leave_out: bool = False,
+    mesh: Mesh | None = None,
 ) -> Array:
     h, degree = _inputs.bandwidth(h, queries.batch), _inputs.degree(degree, data.metric)
     result, coarseness = _field(
-        data, queries, h, as_kernel(kernel), degree=degree, field=field, leave_out=leave_out
+        data,
+        queries,
+        h,
+        as_kernel(kernel),
+        degree=degree,
+        field=field,
+        leave_out=leave_out,
+        mesh=_inputs.mesh(mesh),
     )
     _precision.refuse_if_lost(coarseness)
     return result
@@ -224,6 +235,7 @@ def _field(
     degree: int,
     field: str,
     leave_out: bool,
+    mesh: Mesh | None,
 ) -> tuple[Array, Array]:
     data = data.cleaned()
     queries, h = queries.cleaned(data, h > 0), jnp.where(h > 0, h, 1)

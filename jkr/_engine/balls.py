@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkr._data import Data
-from jkr._engine.pairs import LeftOut, View, over_tiles
+from jkr._engine.leaving import LeftOut
+from jkr._engine.pairs import View, over_tiles
 from jkr._jax import on_cpu
 
 _CHUNK = 2048  # rows that share a set of bins; longer float32 sums drift
@@ -13,20 +14,26 @@ _WHOLE_ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
 
 
 def ball_sums(
-    data: Data, queries: Array, radii: Array, values: Array, left_out: LeftOut | None = None
-) -> Array:
-    """`(m, H, k)`: the sum of `values`, `(n, k)`, over each closed ball. Radii take any order."""
+    data: Data, queries: Array, radii: Array, left_out: LeftOut | None = None
+) -> tuple[Array, Array]:
+    """Σw and Σw·y over each closed ball, `(m, H, 1 + k)`, and over all the rows, `(m, 1, 1 + k)`.
+
+    Radii take any order.
+    """
     order = jnp.argsort(lax.stop_gradient(radii))
     radii, rank = lax.stop_gradient(radii)[order], jnp.argsort(order)
-    (n, k), bins = values.shape, len(radii) + 1
-    chunks, first_bin = -(-n // _CHUNK), jnp.arange(n, dtype=jnp.int32) // _CHUNK * bins
-    step = _step_of(radii)
+    k, bins, step = 1 + data.y.shape[1], len(radii) + 1, _step_of(radii)
 
-    def scatter(index: Array) -> Array:
-        sums = jnp.zeros((chunks * bins, k))
-        return lax.scatter_add(sums, index[:, None], values, _WHOLE_ROWS, mode="promise_in_bounds")
+    def on_tile(rows: Data, view: View) -> tuple[Array, Array]:
+        n, values = len(rows.X), rows.weighted()
+        chunks, first_bin = -(-n // _CHUNK), jnp.arange(n, dtype=jnp.int32) // _CHUNK * bins
 
-    def on_tile(view: View) -> Array:
+        def scatter(index: Array) -> Array:
+            sums = jnp.zeros((chunks * bins, k))
+            return lax.scatter_add(
+                sums, index[:, None], values, _WHOLE_ROWS, mode="promise_in_bounds"
+            )
+
         distances = lax.stop_gradient(view.distances.plain)
         if view.usable is not None:
             distances = jnp.where(view.usable, distances, jnp.inf)
@@ -37,15 +44,17 @@ def ball_sums(
         )
         # A CPU scatters serially, and twice as fast without a batch axis.
         sums = lax.map(scatter, index) if on_cpu() else jax.vmap(scatter)(index)
-        return jnp.cumsum(sums.reshape(len(index), chunks, bins, k).sum(1), 1)[:, rank]
+        sums = jnp.cumsum(sums.reshape(len(index), chunks, bins, k).sum(1), 1)
+        everywhere = sums[:, -1] if view.usable is None else (1.0 * view.usable) @ values
+        return sums[:, rank], everywhere[:, None]
 
-    return over_tiles(on_tile, data, queries, left_out=left_out, width=1 + chunks * bins * k // n)
+    reach, width = jnp.full(len(queries), radii[-1]), 1 + bins * k // min(len(data.X), _CHUNK)
+    return over_tiles(on_tile, data, queries, left_out=left_out, reach=reach, width=width)
 
 
 def ball_shares(data: Data, queries: Array, radii: Array) -> Array:
     """`(m, H)`: μₙ(B(x, r))."""
-    sums = ball_sums(data, queries, radii, data.weights[:, None])
-    return jnp.minimum(sums[..., 0] / data.weights.sum(), 1)
+    return jnp.minimum(ball_sums(data, queries, radii)[0][..., 0] / data.weights.sum(), 1)
 
 
 def even_radii(first: Array, last: Array, count: int) -> Array:

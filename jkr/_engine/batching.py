@@ -6,14 +6,16 @@ from typing import Any
 import jax
 from jax import lax
 
-from jkr._jax import on_cpu
+from jkr._jax import current_mesh, on_cpu
 
 
 def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `vmap` run `function` on a few of its inputs at a time, instead of on all at once."""
 
+    mesh = current_mesh.value
+
     def precise(*arguments: Any) -> Any:  # the rules below are traced outside `compiled`
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"), current_mesh(mesh):
             return function(*arguments)
 
     mapped = jax.custom_batching.custom_vmap(precise)

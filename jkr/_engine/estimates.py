@@ -8,8 +8,9 @@ from jax import Array, lax
 
 from jkr._data import Data
 from jkr._engine.balls import ball_sums
-from jkr._engine.pairs import LeftOut, View, over_pairs
-from jkr._engine.solve import fit_polynomial, terms
+from jkr._engine.leaving import LeftOut
+from jkr._engine.pairs import View, over_pairs
+from jkr._engine.solve import Polynomial, fit_polynomial, terms
 from jkr._jax import ratio, root
 from jkr.kernels import Kernel
 from jkr.metrics import Linear
@@ -41,15 +42,26 @@ def estimate(
 ) -> dict[str, Array]:
     """The named `fields` of `Estimate` at each query, with its own bandwidth in `h`."""
 
-    def on_query(view: View, h: Array) -> dict[str, Array]:
-        result = _at(data, view, h, kernel, degree)
+    def on_query(rows: Data, view: View, h: Array) -> dict[str, Array]:
+        result = _at(rows, view, h, kernel, degree)
         return {name: getattr(result, name) for name in fields}
 
-    width = _width(data, degree, "stderr" in fields)
-    gaussian_h = h if kernel.name == "gaussian" else None
-    return over_pairs(
-        on_query, data, queries, h, left_out=left_out, gaussian_h=gaussian_h, width=width
+    found = over_pairs(
+        on_query,
+        data,
+        queries,
+        h,
+        left_out=left_out,
+        gaussian_h=h if kernel.name == "gaussian" else None,
+        reach=h if kernel.compact and not {"smoother", "variance"} & set(fields) else None,
+        width=_width(data, degree, "stderr" in fields),
     )
+    if kernel.compact and "stderr" in fields:  # a window keeps the far rows' mean, not their spread
+        overall = fit_polynomial(data.weights / data.weights.sum(), jnp.zeros((1, 0)), data.y.T, 0)
+        found["stderr"] = jnp.where(
+            found["empty"][:, None], _stderr(data, overall), found["stderr"]
+        )
+    return found
 
 
 def path(
@@ -62,47 +74,43 @@ def path(
 ) -> tuple[Array, Array]:
     """The estimates, `(m, H, k)`, and the masses, `(m, H)`. An empty ball has no mass."""
     if kernel.name == "box" and degree == 0:
-        radii = (
-            bandwidths
-            if left_out is None
-            else jnp.append(bandwidths, jnp.finfo(bandwidths.dtype).max)
-        )
-        sums = ball_sums(data, queries, radii, _weighted(data), left_out)
-        overall = data.average(data.y)
-        if left_out is not None:
-            sums, overall = sums[:, :-1], ratio(sums[:, -1:, 1:], sums[:, -1:, :1], jnp.nan)
+        sums, everywhere = ball_sums(data, queries, bandwidths, left_out)
+        overall = ratio(everywhere[..., 1:], everywhere[..., :1], jnp.nan)
         return ratio(sums[..., 1:], sums[..., :1], overall), sums[..., 0]
 
-    def on_query(view: View) -> tuple[Array, Array]:
+    def on_query(rows: Data, view: View) -> tuple[Array, Array]:
         def at(h: Array) -> tuple[Array, Array]:
-            result = _at(data, view, h, kernel, degree)
+            result = _at(rows, view, h, kernel, degree)
             return result.mean, result.mass
 
         return lax.map(jax.checkpoint(at, prevent_cse=False), bandwidths)
 
-    narrowest = jnp.full(len(queries), bandwidths.min()) if kernel.name == "gaussian" else None
-    width = _width(data, degree, False)
-    return over_pairs(on_query, data, queries, left_out=left_out, gaussian_h=narrowest, width=width)
+    return over_pairs(
+        on_query,
+        data,
+        queries,
+        left_out=left_out,
+        gaussian_h=jnp.full(len(queries), bandwidths.min()) if kernel.name == "gaussian" else None,
+        reach=jnp.full(len(queries), bandwidths.max()) if kernel.compact else None,
+        width=_width(data, degree, False),
+    )
 
 
 def _at(data: Data, view: View, h: Array, kernel: Kernel, degree: int) -> Estimate:
     values, factor = view.weigh(kernel, h)
-    sums = values @ _weighted(data)
+    sums = values @ data.weighted()
     empty = sums[0] == 0
     # An empty ball takes every row alike: the mean of y, with no slope.
     others = data.weights if view.usable is None else data.weights * view.usable
-    overall = (1.0 * (others > 0)) @ _weighted(data)
+    overall = (1.0 * (others > 0)) @ data.weighted()
     sums = jnp.where(empty, overall, sums)
     shares = jnp.where(empty, others, values * data.weights) * ratio(1, sums[0], jnp.nan)
     offsets = _offsets(data, view) * ~empty if degree else jnp.zeros((1, 0))
     fit = fit_polynomial(shares, offsets, data.y.T, degree)
-    scores = fit.smoother * fit.residuals
-    if data.groups is not None:
-        scores = jax.ops.segment_sum(scores.T, data.groups, len(data.y)).T
     return Estimate(
         mean=fit.value if degree else ratio(sums[1:], sums[0], jnp.nan),
         slope=jax.vmap(data.metric.slope, 1, 1)(fit.slope) / view.unit if degree else fit.slope,
-        stderr=root((scores**2).sum(1)),
+        stderr=_stderr(data, fit),
         mass=jnp.where(empty, 0, sums[0] * factor),
         effective_neighbors=jnp.where(empty, 0, 1 / (shares**2).sum()),
         empty=empty,
@@ -115,9 +123,11 @@ def _offsets(data: Data, view: View) -> Array:
     return jax.vmap(data.metric.offsets, (None, 1), 1)(view.query, data.X.T) / view.unit
 
 
-def _weighted(data: Data) -> Array:
-    """`(n, 1 + k)`: w and w·y, which one matmul with the kernel's values sums."""
-    return data.weights[:, None] * jnp.concatenate([jnp.ones((len(data.y), 1)), data.y], 1)
+def _stderr(data: Data, fit: Polynomial) -> Array:
+    scores = fit.smoother * fit.residuals
+    if data.groups is not None:
+        scores = jax.ops.segment_sum(scores.T, data.groups, len(data.y)).T
+    return root((scores**2).sum(1))
 
 
 def _width(data: Data, degree: int, with_residuals: bool) -> int:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,18 @@ from jkr._data import Data
 # Copies of a row predict it perfectly, and pull any tuning to h = 0. Yet in discrete data most
 # rows are copies, and leaving all of them out biases every prediction. Four serves both.
 COPIES = 4
+
+
+class LeftOut(NamedTuple):
+    """A query ignores each row that shares any of its labels."""
+
+    rows: Array  # (kinds, n)
+    queries: Array  # (m, kinds)
+
+
+def hidden(rows: Any, queries: Any) -> Any:
+    """Whether any kind of label matches. Both run over the kinds first; the rest broadcasts."""
+    return functools.reduce(operator.or_, map(operator.eq, rows, queries))
 
 
 def own_labels(data: Data) -> Array:

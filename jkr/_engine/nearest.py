@@ -1,20 +1,21 @@
 """The k nearest rows, exactly.
 
-A matmul proposes a few more candidates than are needed, and differences rank them. If its rounding
-could have hidden a nearer row, the tile is searched again by differences alone.
+One column is searched along a sorted line, and a few by a tree. Otherwise a matmul proposes a few
+more candidates than are needed, and differences rank them. If its rounding could have hidden a
+nearer row, the tile is searched again by differences alone.
 """
-
-import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jkr._data import Data
+from jkr._engine import devices, line, tree
 from jkr._engine.distances import Space
-from jkr._engine.leaving import shuffled
-from jkr._engine.pairs import LeftOut
+from jkr._engine.leaving import LeftOut, hidden, shuffled
+from jkr._engine.ranking import block_size, in_order, smallest
 from jkr._engine.tiles import map_tiles, tile_size
+from jkr._jax import on_cpu
 from jkr.metrics import Embedded, Metric
 
 _FAR = 1e37  # the score of a row that must not be found
@@ -45,9 +46,39 @@ def search(
     `exact` the matmul is trusted, which is good enough to train on.
     """
     X, metric, queries = lax.stop_gradient((X, metric, queries))
+
+    def on_device(share: tuple[Array, Array | None]) -> Array:
+        queries, labels = share
+        out = None if left_out is None or labels is None else LeftOut(left_out.rows, labels)
+        if line.pays(X, metric, len(queries), k):
+            return line.search(X, present, queries, k, out)
+
+        def dense() -> Array:
+            return _among_all(X, present, metric, queries, k, out, exact)
+
+        def by_tree() -> Array:
+            found, finished = tree.search(X, present, metric, queries, k, out)
+            return lax.cond(finished, lambda: found, dense)
+
+        if on_cpu() and tree.pays(X, metric, len(queries)):
+            return lax.platform_dependent(cpu=by_tree, default=dense)
+        return dense()
+
+    return devices.split(on_device, (queries, None if left_out is None else left_out.queries))
+
+
+def _among_all(
+    X: Array,
+    present: Array,
+    metric: Metric,
+    queries: Array,
+    k: int,
+    left_out: LeftOut | None,
+    exact: bool,
+) -> Array:
     by_matmul = isinstance(metric, Embedded) and X.shape[1] > 3
     wanted = k + max(2, k // 16) if by_matmul and exact else k
-    block = _block_size(len(X), wanted)
+    block = block_size(len(X), wanted)
     padding = max(-len(X) % block, wanted - len(X))
     X = jnp.concatenate([X, jnp.repeat(X[:1], padding, 0)])
     penalty = jnp.where(jnp.pad(present, (0, padding)), 0, _FAR)
@@ -57,25 +88,25 @@ def search(
         points, labels = tile
 
         def masked(scores: Array) -> Array:
-            if left_out is not None and labels is not None:
-                for kind, row_labels in enumerate(jnp.pad(left_out.rows, ((0, 0), (0, padding)))):
-                    scores = jnp.where(labels[:, kind, None] == row_labels, _FAR, scores)
-            return scores
+            if left_out is None or labels is None:
+                return scores
+            rows = jnp.pad(left_out.rows, ((0, 0), (0, padding)))
+            return jnp.where(hidden(rows, labels.T[..., None]), _FAR, scores)
 
         def ranked(scores: Array, index: Array) -> tuple[Array, Array]:
             squares = jax.vmap(space.squared_between)(points, X[index])
-            squares, place = _sorted(jnp.where(scores < _FAR / 2, squares, jnp.inf))
+            squares, place = in_order(jnp.where(scores < _FAR / 2, squares, jnp.inf))
             found = jnp.take_along_axis(jnp.where(scores < _FAR / 2, index, -1), place, 1)
             return squares[:, k - 1], found[:, :k]
 
         def by_differences() -> Array:
             squares = space.exact(points).squared
             scores = masked(jnp.maximum(jnp.minimum(squares, _FAR / 4), penalty))
-            values, index = _smallest(scores, k, block)
+            values, index = smallest(scores, k, block)
             if scores.dtype == jnp.float32:
                 found = jnp.where(values < _FAR / 2, index, -1)
             else:  # float32 ranks float64 scores exactly, once they are taken from near the k-th
-                _, index = _smallest(scores - values[:, -1:], k, block)
+                _, index = smallest(scores - values[:, -1:], k, block)
                 found = ranked(jnp.take_along_axis(scores, index, 1), index)[1]
             return (
                 found if metric.total else jnp.where(jnp.isnan(squares).any(1)[:, None], -2, found)
@@ -83,7 +114,7 @@ def search(
 
         if not by_matmul:
             return by_differences()
-        scores, index = _smallest(masked(space.by_matmul(points)), wanted, block)
+        scores, index = smallest(masked(space.by_matmul(points)), wanted, block)
         if not exact:
             return jnp.where(scores < _FAR / 2, index, -1)
         kth, found = ranked(scores, index)
@@ -98,35 +129,3 @@ def search(
     return map_tiles(
         on_tile, (queries, labels), tile_size(max(len(X), wanted * X[0].size), least=32)
     )
-
-
-def _block_size(n: int, k: int) -> int:
-    """Balances the two rounds of `_smallest`; 1 if a single round is quicker."""
-    size = 2 ** round(math.log2(max(n / k, 1)) / 2)
-    return min(size, 128) if size >= 8 else 1
-
-
-def _smallest(scores: Array, k: int, block: int) -> tuple[Array, Array]:
-    """The k smallest of each row as float32, the only type with a fast `top_k`, and their places.
-
-    They all lie in the k blocks with the smallest minima, and a minimum costs far less than a rank.
-    """
-
-    def top(values: Array) -> tuple[Array, Array]:
-        # Without the barrier XLA may merge a later slice into a full sort.
-        largest, place = lax.optimization_barrier(lax.top_k(-values.astype(jnp.float32), k))
-        return -largest, place
-
-    if block == 1:
-        return top(scores)
-    blocks = scores.reshape(len(scores), -1, block)
-    _, chosen = top(blocks.min(2))
-    members = jax.vmap(lambda row, i: row.at[i].get(mode="promise_in_bounds"))(blocks, chosen)
-    values, place = top(members.reshape(len(scores), -1))
-    return values, jnp.take_along_axis(chosen, place // block, 1) * block + place % block
-
-
-def _sorted(values: Array) -> tuple[Array, Array]:
-    if values.dtype == jnp.float32:
-        return _smallest(values, values.shape[1], 1)
-    return lax.sort_key_val(values, lax.broadcasted_iota(jnp.int32, values.shape, 1))

@@ -1,5 +1,6 @@
 """The pass over all pairs: a formula for one query is given its distance to every row."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkr._data import Data
+from jkr._engine import devices, windows
 from jkr._engine.distances import Distances, Space
+from jkr._engine.leaving import LeftOut, hidden
 from jkr._engine.tiles import map_tiles, tile_size
 from jkr._engine.weighing import weigh
 from jkr._jax import nan_unless
@@ -17,13 +20,6 @@ from jkr.kernels import Kernel
 # The rounding of ρ²/h² that matmul distances may add. The weights move by about a quarter of this,
 # and a Gaussian estimate by less than 1e-4 sd(y).
 _MATMUL_TOLERANCE = 2.5e-4
-
-
-class LeftOut(NamedTuple):
-    """A query ignores each row that shares any of its labels."""
-
-    rows: Array  # (kinds, n)
-    queries: Array  # (m, kinds)
 
 
 class View(NamedTuple):
@@ -46,50 +42,66 @@ def over_tiles(
     *per_query: Any,
     left_out: LeftOut | None = None,
     gaussian_h: Array | None = None,
+    reach: Array | None = None,
     width: int = 1,
 ) -> Any:
-    """Calls `on_tile(view, *per_query)` on tiles of queries; a NaN distance makes results NaN.
+    """Calls `on_tile(rows, view, *per_query)` on tiles of queries; a NaN distance gives NaN.
 
     Args:
-        on_tile: takes arguments with a leading axis of queries, and returns such arrays.
+        on_tile: takes `Data`, then arguments with a leading axis of queries. Returns such arrays.
         data: cleaned rows.
         queries: `(m, *point)`.
         *per_query: more arrays of `(m, ...)`.
         left_out: the rows that each query must ignore.
         gaussian_h: `(m,)`, given if the distances feed only Gaussians at least this wide. Those
             are smooth, so they can bear a matmul's rounding.
+        reach: `(m,)`, given if farther rows matter only by their total weight and their mean y.
+            `rows` may then be a window of `data`.
         width: about how many floats `on_tile` holds for each pair.
     """
-    space, n = Space(data.X, data.metric), len(data.X)
 
-    def run(tile: Any) -> Any:
-        points, labels, h, extras = tile
-        if h is None:
-            distances = space.exact(points)
-        else:
-            distances = space.within(points, _MATMUL_TOLERANCE * (h / space.unit) ** 2)
-        usable = None
-        if left_out is not None:
-            usable = data.weights > 0
-            for kind, row_labels in enumerate(left_out.rows):
-                usable = usable & (labels[:, kind, None] != row_labels)
-        units = jnp.broadcast_to(space.unit, len(points))
-        results = on_tile(View(points, distances, usable, units), *extras)
-        if data.metric.total:
-            return results
-        return nan_unless(~jnp.isnan(distances.plain).any(1), results)
+    def against(rows: Data, row_labels: Array | None) -> Callable[[Any], Any]:
+        space, n = Space(rows.X, rows.metric), len(rows.X)
 
-    labels = None if left_out is None else left_out.queries
+        def run(tile: Any) -> Any:
+            points, labels, h, extras = tile
+            if h is None:
+                distances = space.exact(points)
+            else:
+                distances = space.within(points, _MATMUL_TOLERANCE * (h / space.unit) ** 2)
+            usable = None
+            if row_labels is not None:
+                usable = (rows.weights > 0) & ~hidden(row_labels, labels.T[..., None])
+            units = jnp.broadcast_to(space.unit, len(points))
+            results = on_tile(rows, View(points, distances, usable, units), *extras)
+            if rows.metric.total:
+                return results
+            return nan_unless(~jnp.isnan(distances.plain).any(1), results)
+
+        if gaussian_h is None or not space.has_matmul:
+            size = tile_size(max(n * width, space.floats))
+        else:  # a matmul needs some queries to share each row that it loads
+            size = tile_size(n * width, least=-(-32 // width))
+        return lambda tiled: map_tiles(run, tiled, size)
+
+    def on_device(share: Any) -> Any:
+        tiled, reach = share
+        if reach is None or not windows.pays(data, len(reach)):
+            return against(data, row_labels)(tiled)
+        return windows.over_windows(against, data, row_labels, tiled[0], reach, tiled)
+
+    row_labels, labels = (None, None) if left_out is None else left_out
     tiled = (queries, labels, lax.stop_gradient(gaussian_h), per_query)
-    if gaussian_h is None or not space.has_matmul:
-        return map_tiles(run, tiled, tile_size(max(n * width, space.floats)))
-    # A matmul needs some queries to share each row that it loads.
-    return map_tiles(run, tiled, tile_size(n * width, least=-(-32 // width)))
+    return devices.split(on_device, (tiled, reach))
 
 
 def over_pairs(on_query: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """`over_tiles`, for a formula that is written for one query."""
-    return over_tiles(jax.vmap(on_query), *arguments, **options)
+
+    def on_tile(rows: Data, *per_query: Any) -> Any:
+        return jax.vmap(functools.partial(on_query, rows))(*per_query)
+
+    return over_tiles(on_tile, *arguments, **options)
 
 
 def distance_range(data: Data) -> tuple[Array, Array]:
@@ -103,5 +115,5 @@ def distance_range(data: Data) -> tuple[Array, Array]:
         line, space = jnp.sort(data.X, 0), Space(data.X, data.metric)
         gaps = jax.vmap(space.between)(line, jnp.roll(line, 1, 0)[:, None])
         return extremes(gaps)
-    low, high = over_pairs(lambda view: extremes(view.distances.plain), data, data.X)
+    low, high = over_pairs(lambda _, view: extremes(view.distances.plain), data, data.X)
     return low.min(), high.max()

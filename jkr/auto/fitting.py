@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jkr._data import Data
 from jkr._engine import leaving
-from jkr._engine.pairs import LeftOut
+from jkr._engine.leaving import LeftOut
 from jkr._jax import ratio, root
 from jkr.auto import adaptive, errors, learning, outliers, papers, sites
 from jkr.auto.geometry import Frame, geometry_of

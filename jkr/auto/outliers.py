@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkr._data import Data
-from jkr._engine.leaving import tuning_labels
+from jkr._engine.leaving import LeftOut, tuning_labels
 from jkr._engine.nearest import nearest
-from jkr._engine.pairs import LeftOut
 
 _WITNESSES = 8
 _WILD_RESIDUAL = 5.0  # in expected absolute residuals: four standard deviations of normal noise

@@ -8,8 +8,8 @@ from jkr import _calibration, cross_validation, lepski
 from jkr._data import Data
 from jkr._engine import estimates
 from jkr._engine.distances import Space
+from jkr._engine.leaving import LeftOut
 from jkr._engine.nearest import nearest
-from jkr._engine.pairs import LeftOut
 from jkr._engine.solve import terms
 from jkr._jax import pytree, ratio
 from jkr.auto.candidates import Guess

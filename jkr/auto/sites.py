@@ -8,8 +8,8 @@ from jax import Array
 
 from jkr._data import Data
 from jkr._engine import leaving
+from jkr._engine.leaving import LeftOut
 from jkr._engine.nearest import search
-from jkr._engine.pairs import LeftOut
 from jkr._jax import ratio
 from jkr.metrics import Metric
 

@@ -10,9 +10,8 @@ from jax.typing import ArrayLike
 from jkr import _inputs
 from jkr._arrays import count, numeric, positive, require, scalar, to_float, xp
 from jkr._data import Data, Queries
-from jkr._engine.leaving import own_labels
+from jkr._engine.leaving import LeftOut, own_labels
 from jkr._engine.nearest import nearest
-from jkr._engine.pairs import LeftOut
 from jkr._engine.tiles import map_queries
 from jkr._jax import compiled, ratio, root
 from jkr.metrics import Scaled, euclidean

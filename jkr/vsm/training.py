@@ -5,14 +5,14 @@ import dataclasses
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jkr import _inputs
 from jkr._arrays import count, scalar
 from jkr._data import Data
-from jkr._engine.leaving import in_shuffled_order, tuning_labels
+from jkr._engine.leaving import LeftOut, in_shuffled_order, tuning_labels
 from jkr._engine.nearest import search
-from jkr._engine.pairs import LeftOut
 from jkr._jax import compiled, ratio
 from jkr.metrics import Scaled
 from jkr.vsm import model
@@ -38,6 +38,7 @@ def fit(
     groups: ArrayLike | None = None,
     key: Array | None = None,
     callback: Callback | None = None,
+    mesh: Mesh | None = None,
 ) -> tuple[Params, Array]:
     """Minimises `vsm.loss`, anchored at wₖ = 1/sd, in one compiled optax loop.
 
@@ -58,6 +59,7 @@ def fit(
         groups: `(n,)` ids of rows whose noise is dependent.
         key: draws other minibatches. Without it the fit is deterministic.
         callback: called with a `Progress` after each step.
+        mesh: a `jax.sharding.Mesh`, among whose devices the left-out rows are split.
 
     Returns:
         The parameters with the least recorded loss, and the `(steps,)` losses, NaN after the last.
@@ -80,6 +82,7 @@ def fit(
         k=count(num_neighbors, "num_neighbors"),
         plan=_PLAN._replace(steps=count(steps, "steps")),
         callback=callback,
+        mesh=_inputs.mesh(mesh),
     )
 
 
@@ -94,6 +97,7 @@ def fit_rows(
     k: int = model.NEIGHBORS,
     plan: Plan = _PLAN,
     callback: Callback | None,
+    mesh: Mesh | None = None,
 ) -> tuple[Params, Array]:
     data = in_shuffled_order(lax.stop_gradient(data.cleaned()))
     labels, anchor = tuning_labels(data), model.starting_params(data)
