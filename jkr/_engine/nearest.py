@@ -50,19 +50,19 @@ def search(
     def on_device(share: tuple[Array, Array | None]) -> Array:
         queries, labels = share
         out = None if left_out is None or labels is None else LeftOut(left_out.rows, labels)
-        if line.pays(X, metric, len(queries), k):
-            return line.search(X, present, queries, k, out)
 
-        def dense() -> Array:
+        def in_jax() -> Array:
+            if line.pays(X, metric, len(queries), k):
+                return line.search(X, present, queries, k, out)
             return _among_all(X, present, metric, queries, k, out, exact)
 
         def by_tree() -> Array:
             found, finished = tree.search(X, present, metric, queries, k, out)
-            return lax.cond(finished, lambda: found, dense)
+            return lax.cond(finished, lambda: found, in_jax)
 
         if on_cpu() and tree.pays(X, metric, len(queries)):
-            return lax.platform_dependent(cpu=by_tree, default=dense)
-        return dense()
+            return lax.platform_dependent(cpu=by_tree, default=in_jax)
+        return in_jax()
 
     return devices.split(on_device, (queries, None if left_out is None else left_out.queries))
 

@@ -18,7 +18,8 @@ _BATCH = 2**20  # candidates that are held at once
 def pays(X: Array, metric: Metric, m: int) -> bool:
     """Building costs as much as some 500 dense queries, and searching fails in many columns."""
     columns = len(metric.A) if isinstance(metric, Linear) else math.prod(X.shape[1:])
-    return metric.has_offsets and m >= 512 and len(X) >= max(4000, 4**columns // 2)
+    least = 2**15 if columns == 1 else max(4000, 4**columns // 2)  # a short line sorts quickly
+    return metric.has_offsets and m >= 512 and len(X) >= least
 
 
 def search(

@@ -1,7 +1,8 @@
 """The default method: fit many candidates, and let each query choose among them."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,23 +12,13 @@ from jkr._engine.tiles import map_tiles, tile_size
 from jkr._jax import pytree, ratio
 from jkr.auto import cells, ladder, landmarks, mixing, ridge
 from jkr.auto.candidates import Candidates, Guess, join, onto_simplex
-from jkr.auto.cells import NEIGHBORS, Level, Near
-from jkr.auto.geometry import Geometry
+from jkr.auto.cells import Level, Near
+from jkr.auto.geometry import NEIGHBORS, RIDGE_NEIGHBORS, Asked, Geometry
 from jkr.auto.mixing import Around
-from jkr.auto.sites import Probe, Rows, listed, without_wild
+from jkr.auto.sites import PROBES, Probe, Rows, listed, probed, without_wild
 from jkr.metrics import Embedded
 
-RIDGE_NEIGHBORS = 96
-
-
-class Asked(NamedTuple):
-    """Queries, or rows as probes, with their nearest sites."""
-
-    points: Array
-    plain: Array  # the same before the learned map
-    probes: Probe
-    indices: Array  # (m, J)
-    distances: Array  # (m, J)
+_MOST_CELLS = PROBES // 4
 
 
 @pytree
@@ -46,8 +37,7 @@ class Adaptive:
         assert self.priors is not None
         priors = self.priors
 
-        def on_tile(tile: Asked) -> Guess:
-            candidates, arounds = self._candidates(geometry, tile)
+        def on_tile(candidates: Candidates, arounds: list[Around]) -> Guess:
             totals = [each.total(table) for each, table in zip(arounds, self.losses)]
             allowed = self._allowed(geometry)
             return mixing.blend(
@@ -58,27 +48,39 @@ class Adaptive:
                 self.stacked,
             )
 
-        return map_tiles(on_tile, asked, self._tile(geometry))
+        return self._map_candidates(on_tile, geometry, asked)
 
-    def _candidates(self, geometry: Geometry, asked: Asked) -> tuple[Candidates, list[Around]]:
+    def _map_candidates(self, on_tile: Callable[..., Any], geometry: Geometry, asked: Asked) -> Any:
+        columns = geometry.sites.points[0].size + geometry.sites.y.shape[1]
+        floats = 4096 + NEIGHBORS * columns + (0 if self.shape is None else RIDGE_NEIGHBORS**2)
+        # Outside the tiles, so that an index is built once.
+        located = cells.locate(self.levels, geometry, asked.points)
+        return map_tiles(
+            lambda tile: on_tile(*self._candidates(geometry, *tile)),
+            (asked, located),
+            tile_size(floats),
+        )
+
+    def _candidates(
+        self, geometry: Geometry, asked: Asked, located: Array
+    ) -> tuple[Candidates, list[Around]]:
         """`(m, C, …)` candidates, and the neighbourhoods that judge them."""
         sites, m = geometry.sites, len(asked.points)
-        y, weights = jax.vmap(listed, (None, 0, 0))(sites, asked.indices, asked.probes)
-        index, distances, *values = (
-            each[:, :NEIGHBORS] for each in (asked.indices, asked.distances, y, weights)
-        )
+        y, weights = jax.vmap(listed, (None, 0, 0))(sites, asked.sites.indices, asked.probes)
+        index, distances, *values = (each[:, :NEIGHBORS] for each in (*asked.sites, y, weights))
         near = Near(index, distances, geometry.main_offsets_to(asked.points, index), *values)
         parts = [ladder.climb(near, on_cells=False)]
-        arounds = [mixing.around(index, distances)]
+        arounds = [mixing.around(*asked.judges)]
         if self.shape is not None:
-            offsets = jax.vmap(geometry.offsets)(asked.points, sites.points[asked.indices])
+            offsets = jax.vmap(geometry.offsets)(asked.points, sites.points[asked.sites.indices])
             parts.append(
                 jax.vmap(ridge.local_ridge, (None, 0, 0, 0))(self.shape, offsets, y, weights)
             )
         if self.levels:
-            near = cells.near(self.levels, geometry, asked.points, asked.probes)
-            scales = range(min(len(self.levels), mixing.SCALES - 1))
-            arounds += [mixing.around(near.indices[:, i], near.distances[:, i]) for i in scales]
+            near = cells.near(self.levels, geometry, asked.points, asked.probes, located)
+            arounds += [
+                mixing.around(near.indices[:, i], near.distances[:, i]) for i in self._scales()
+            ]
             # The levels join the batch, so that the ladder is compiled once for them all.
             wide = ladder.climb(jax.tree.map(lambda field: lax.collapse(field, 0, 2), near), True)
             parts.append(jax.tree.map(lambda field: field.reshape(m, -1, *field.shape[2:]), wide))
@@ -112,14 +114,15 @@ class Adaptive:
         last = jnp.ones(1 + (0 if self.ridges is None else len(self.ridges.width)), bool)
         return jnp.concatenate([first, *wide, last])
 
+    def _scales(self) -> list[Any]:
+        """The levels whose cells gather evidence: the finest that hold several probes each."""
+        first = sum(
+            each.filled > _MOST_CELLS for each in self.levels if len(each.sums) > _MOST_CELLS
+        )
+        return [first + i for i in range(min(len(self.levels), mixing.SCALES - 1))]
+
     def _active(self) -> Array:
         return jnp.array([True] + [level.active for level in self.levels[: mixing.SCALES - 1]])
-
-    def _tile(self, geometry: Geometry) -> int:
-        columns = geometry.sites.points[0].size + geometry.sites.y.shape[1]
-        return tile_size(
-            4096 + (0 if self.shape is None else RIDGE_NEIGHBORS**2) + NEIGHBORS * columns
-        )
 
 
 def fit(
@@ -129,32 +132,33 @@ def fit(
     plain: Array,
     shape: ridge.Shape | None,
     shares: Array | None,
-    groups: Array | None,
 ) -> tuple[Adaptive, Guess]:
-    """The method, and its leave-one-out guess at each row. `plain` are the sites, unmapped."""
-    sites, n, site = geometry.sites, len(plain), rows.probes.site
-    ridges = centres = None
+    """The method, and its leave-one-out guess at each probed row. `plain`: the sites, unmapped."""
+    sites, ridges, centres = geometry.sites, None, None
     # Leverage can take out a row and its copies, but not a group.
-    if isinstance(geometry.metric, Embedded) and groups is None:
+    if isinstance(geometry.metric, Embedded) and rows.groups is None:
         tame = without_wild(sites, rows)
         views = _views(geometry, sites.points, plain)
         centres = ratio(tame.weights @ views, tame.weights.sum())
         ridges = landmarks.fit(views - centres[:, None], tame, shares)
-    extent = geometry.distances(sites.points[0], jnp.arange(n)).max()
-    method = Adaptive(
-        shape, cells.coarsen(geometry, rows), ridges, centres, shares, extent, [], None
-    )
+    extent = geometry.distances(sites.points[0], jnp.arange(len(plain))).max()
+    levels, homes = cells.coarsen(geometry, rows)
+    method = Adaptive(shape, levels, ridges, centres, shares, extent, [], None)
+    homes = [rows.probes.site, *(jnp.stack(homes)[i] for i in method._scales())]
+    return _judged(method, geometry, rows, asked, [each[:PROBES] for each in homes])
 
-    candidates, arounds = map_tiles(
-        lambda tile: method._candidates(geometry, tile), asked, method._tile(geometry)
-    )
+
+def _judged(
+    method: Adaptive, geometry: Geometry, rows: Rows, asked: Asked, homes: list[Array]
+) -> tuple[Adaptive, Guess]:
+    """Scores the candidates at the probes. `homes` are their sites or cells, at each scale."""
+    candidates, arounds = method._map_candidates(lambda *both: both, geometry, asked)
+    n, rows, shares = len(rows.tame), probed(rows), method.shares
     allowed, evidence = method._allowed(geometry), rows.evidence * (rows.tame > 0)
-    losses = ((candidates.mean - rows.probes.y[:, None]) ** 2).sum(2) * (rows.precision * evidence)[
-        :, None
-    ]
+    misses = candidates.mean - rows.probes.y[:, None]
+    losses = (misses**2).sum(2) * (rows.precision * evidence)[:, None]
     losses = jnp.where(allowed, losses, losses[:, :1])
-    homes = [site] + [level.cell[site] for level in method.levels[: mixing.SCALES - 1]]
-    sizes = [n] + [len(level.sums) for level in method.levels]
+    sizes = [len(losses)] + [min(len(level.sums), _MOST_CELLS) for level in method.levels]
 
     def others(scale: int, values: Array) -> tuple[Array, Array]:
         """The table of `values` by site or cell, and its sum around each row without that row."""
@@ -164,14 +168,14 @@ def fit(
         )
         return table, jnp.maximum(total - near.share_of(homes[scale]) * values, 0)
 
-    local = jnp.ones(n)
+    local = jnp.ones(len(losses))
     if shares is None:  # a class's variance is 0 in pure regions, and tells nothing of noise
         sums = others(0, jnp.concatenate([evidence[:, None], losses], 1))[1]
         local = ratio(sums[:, 1:].min(1), sums[:, 0])
     losses = losses / mixing.noise_levels(local, losses, evidence)[:, None]
-    if groups is not None:
-        best = candidates.mean[:, jnp.argmin(losses.sum(0))]
-        losses /= mixing.design_effect((best - rows.probes.y) * evidence[:, None], groups)
+    if rows.groups is not None:
+        best = misses[:, jnp.argmin(losses.sum(0))] * evidence[:, None]
+        losses /= mixing.design_effect(best, rows.groups, n)
     tables, totals = zip(*(others(scale, losses) for scale in range(len(homes))))
     likelihoods = mixing.likelihoods(jnp.stack(totals), allowed)
     priors = lax.map(lambda each: mixing.prior(each, evidence, allowed), likelihoods)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jkr import _inputs
@@ -16,6 +17,7 @@ from jkr._data import Data
 from jkr._engine.batching import in_turn
 from jkr._jax import compiled_keeping
 from jkr.auto import columns, fitting
+from jkr.auto.fitting import Options
 from jkr.auto.labels import MOST_VALUES, encode
 from jkr.auto.model import Model
 from jkr.metrics import Linear, Metric, MetricLike, Scaled, euclidean
@@ -36,6 +38,7 @@ def fit(
     robust: bool = False,
     key: Array | None = None,
     callback: Callback | None = None,
+    mesh: Mesh | None = None,
 ) -> Model:
     """Fits a regression with no settings: learns a metric, then a bandwidth at every query.
 
@@ -52,6 +55,7 @@ def fit(
         robust: ignore wild values of y, while keeping true jumps. It takes twice as long.
         key: draws other minibatches. Without it the fit is deterministic.
         callback: called with a `jkr.vsm.Progress` as the metric is learned.
+        mesh: a `jax.sharding.Mesh`, among whose devices the left-out rows are split.
 
     Example:
         >>> x = np.linspace(0, 1, 400)
@@ -59,9 +63,8 @@ def fit(
         >>> np.abs(jkr.predict(jkr.fit(x, y), [0.48, 0.52]).mean).round()
         array([0., 1.], dtype=float32)
     """
-    return _fit(
-        X, y, method, metric, weights, groups, key, callback, robust=bool(robust), classes=False
-    )
+    options = Options(method, False, bool(robust), callback)
+    return _fit(X, y, metric, weights, groups, key, mesh, options)
 
 
 def fit_classifier(
@@ -75,6 +78,7 @@ def fit_classifier(
     groups: ArrayLike | None = None,
     key: Array | None = None,
     callback: Callback | None = None,
+    mesh: Mesh | None = None,
 ) -> Model:
     """`fit` for `(n,)` labels of any type. `predict` then gives calibrated probabilities.
 
@@ -87,9 +91,8 @@ def fit_classifier(
         ['low', 'high']
     """
     one_hot, classes = encode(labels, num_classes, weights)
-    model = _fit(
-        X, one_hot, method, metric, weights, groups, key, callback, robust=False, classes=True
-    )
+    options = Options(method, True, False, callback)
+    model = _fit(X, one_hot, metric, weights, groups, key, mesh, options)
     # Datetimes would come back from `tolist` as integers, which their dtype turns back.
     return dataclasses.replace(model, labels=(tuple(classes.tolist()), classes.dtype.str))
 
@@ -97,18 +100,15 @@ def fit_classifier(
 def _fit(
     X: Any,
     y: Any,
-    method: str,
     metric: MetricLike | None,
     weights: Any,
     groups: Any,
     key: Array | None,
-    callback: Callback | None,
-    *,
-    robust: bool,
-    classes: bool,
+    mesh: Mesh | None,
+    options: Options,
 ) -> Model:
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {METHODS}; got {method!r}")
+    if options.method not in METHODS:
+        raise ValueError(f"method must be one of {METHODS}; got {options.method!r}")
     array, schema = columns.read(X, weights)
     if metric is not None and schema.columns is not None and any(c.levels for c in schema.columns):
         raise TypeError("metric needs numeric columns; encode the categories, or pass metric=None")
@@ -118,7 +118,7 @@ def _fit(
         euclidean if metric is None else metric,
         weights,
         groups,
-        "labels" if classes else "y",
+        "labels" if options.classes else "y",
     )
     if data.X[0].size > MOST_COLUMNS or data.y.size > MOST_VALUES or data.y.size == 0:
         raise ValueError(
@@ -133,17 +133,8 @@ def _fit(
             data, X=data.X[:, kept], origin=data.origin[kept], point=(len(kept),)
         )
     # One column has nothing to weigh, and keeps the user's units.
-    given = metric is not None or data.X.shape[1] == 1
-    return _fit_rows(
-        _padded(data),
-        key,
-        schema=schema,
-        method=method,
-        given=given,
-        classes=classes,
-        robust=robust,
-        callback=callback,
-    )
+    options = options._replace(given=metric is not None or data.X.shape[1] == 1)
+    return _fit_rows(_padded(data), key, schema=schema, options=options, mesh=_inputs.mesh(mesh))
 
 
 def _padded(data: Data) -> Data:
@@ -167,16 +158,10 @@ def _fit_rows(
     key: Array | None,
     *,
     schema: columns.Schema,
-    method: str,
-    given: bool,
-    classes: bool,
-    robust: bool,
-    callback: Callback | None,
+    options: Options,
+    mesh: Mesh | None,
 ) -> Model:
-    steps = functools.partial(
-        fitting.fit, method=method, given=given, classes=classes, robust=robust, callback=callback
-    )
-    model = in_turn(steps)(data, key)
+    model = in_turn(functools.partial(fitting.fit, options))(data, key)
     owners = schema.owners()
     kept = np.arange(len(owners)) if schema.varying is None else np.array(schema.varying)
     importance = model.importance

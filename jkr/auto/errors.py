@@ -8,9 +8,9 @@ from jax import Array, lax
 from jkr._engine.tiles import map_tiles, tile_size
 from jkr._jax import pytree, ratio, root
 from jkr.auto import mixing
-from jkr.auto.adaptive import Asked
 from jkr.auto.candidates import Guess
-from jkr.auto.sites import Rows, Sites
+from jkr.auto.geometry import Asked
+from jkr.auto.sites import Rows, Sites, probed
 
 _REACHES = (12, 63)
 _MOST_SCORES = 8192
@@ -22,12 +22,13 @@ _FLOORS = 10.0 ** np.arange(-4.5, -0.4, 0.5)
 class Errors:
     """How wrong a guess tends to be, from place to place."""
 
-    table: Array  # (n, 1 + k): each site's rows, and the sum of their absolute residuals
+    table: Array  # (P, 1 + k): each site's probed rows, and the sum of their absolute residuals
     blend: Array  # (k, 4): how each of `_signs` adds to the expected absolute residual
     scores: Array  # (S, k), ascending: |residual| over its expectation; inf for an absent row
     ranks: Array  # (S, k): the level that each score reaches
     noise: Array  # (k,): the mean square of those scores
     correlation: Array | None  # (k,), of residuals within a group
+    counts: Array | None  # (n,), the rows at each site; both are None without groups
 
     def size(self, asked: Asked, guess: Guess) -> Array:
         """`(m, k)`: the expected absolute residual of a new row."""
@@ -37,9 +38,10 @@ class Errors:
         """Noise through the smoother's weights, and the doubt about which smoother to use."""
         noise = self.noise * self.size(asked, guess) ** 2
         variance = noise * (guess.variance / (1 + guess.variance))[:, None]
-        if self.correlation is not None:
+        if self.correlation is not None and self.counts is not None:
             variance *= (
-                1 + self.correlation * (_cluster_size(sites, self.table, asked, guess) - 1)[:, None]
+                1
+                + self.correlation * (_cluster_size(sites, self.counts, asked, guess) - 1)[:, None]
             )
         return root(variance + guess.doubt)
 
@@ -48,7 +50,9 @@ class Errors:
         return jnp.where(self.ranks >= level, self.scores, jnp.inf).min(0)
 
 
-def fit(rows: Rows, asked: Asked, guess: Guess, groups: Array | None) -> Errors:
+def fit(rows: Rows, asked: Asked, guess: Guess) -> Errors:
+    """`guess` is at the probed rows."""
+    everyone, rows = rows, probed(rows)
     residuals, n = jnp.nan_to_num(rows.probes.y - guess.mean), len(guess.mean)
     counted = rows.evidence * (rows.tame > 0)
     own = counted[:, None] * jnp.concatenate([jnp.ones((n, 1)), jnp.abs(residuals)], 1)
@@ -76,12 +80,12 @@ def fit(rows: Rows, asked: Asked, guess: Guess, groups: Array | None) -> Errors:
     present = jnp.broadcast_to(rows.evidence[first, None], scores.shape)
     scores, present = lax.sort_key_val(jnp.where(present > 0, scores, jnp.inf), present, 0)
     ranks = jnp.cumsum(present, 0) / (present.sum(0) + 1)
-    correlation = (
-        None
-        if groups is None
-        else _correlation(residuals * (counted > 0)[:, None], counted > 0, groups)
-    )
-    return Errors(table, blend, scores, ranks, noise, correlation)
+    correlation = counts = None
+    if rows.groups is not None:
+        sound, n = everyone.evidence * (everyone.tame > 0), len(everyone.tame)
+        correlation = _correlation(residuals * (counted > 0)[:, None], counted > 0, rows.groups, n)
+        counts = jax.ops.segment_sum(sound, everyone.probes.site, n)
+    return Errors(table, blend, scores, ranks, noise, correlation, counts)
 
 
 def _signs(table: Array, asked: Asked, guess: Guess, own: Array | None = None) -> Array:
@@ -91,7 +95,7 @@ def _signs(table: Array, asked: Asked, guess: Guess, own: Array | None = None) -
     def on_tile(tile: tuple[Asked, Array | None]) -> list[Array]:
         means = []
         for reach in _REACHES:
-            near = mixing.around(tile[0].indices, tile[0].distances, reach)
+            near = mixing.around(*tile[0].judges, reach)
             sums = near.total(table)
             if tile[1] is not None:
                 sums = jnp.maximum(sums - near.share_of(tile[0].probes.site) * tile[1], 0)
@@ -102,20 +106,19 @@ def _signs(table: Array, asked: Asked, guess: Guess, own: Array | None = None) -
     return jnp.stack([*means, jnp.broadcast_to(overall, guess.doubt.shape), root(guess.doubt)], 2)
 
 
-def _correlation(residuals: Array, present: Array, groups: Array) -> Array:
-    sums, counts = (
-        jax.ops.segment_sum(each, groups, len(groups)) for each in (residuals, 1.0 * present)
-    )
+def _correlation(residuals: Array, present: Array, groups: Array, n: int) -> Array:
+    sums, counts = (jax.ops.segment_sum(each, groups, n) for each in (residuals, 1.0 * present))
     squares = (residuals**2).sum(0)
     covariance = ratio((sums**2).sum(0) - squares, (counts * (counts - 1)).sum())
     return jnp.clip(ratio(covariance * counts.sum(), squares), 0, 1)
 
 
-def _cluster_size(sites: Sites, table: Array, asked: Asked, guess: Guess) -> Array:
+def _cluster_size(sites: Sites, counts: Array, asked: Asked, guess: Guess) -> Array:
     """How many rows of its own group a row behind each guess has beside it, itself included."""
-    counts = table[asked.indices, 0] * (asked.indices >= 0)
+    index = asked.sites.indices
+    counts = counts[index] * (index >= 0)
     counts *= jnp.cumsum(counts, 1) - counts < ratio(1, guess.variance)[:, None] + 1e-3
-    labels = sites.labels[asked.indices]
+    labels = sites.labels[index]
     together = jnp.einsum(
         "mi,mij,mj->m", counts, 1.0 * (labels[:, :, None] == labels[:, None]), counts
     )

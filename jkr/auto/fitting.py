@@ -1,6 +1,7 @@
 """The steps of `fit`, in compiled code."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,110 +9,90 @@ from jax import Array, lax
 
 from jkr._data import Data
 from jkr._engine import leaving
-from jkr._engine.leaving import LeftOut
 from jkr._jax import ratio, root
-from jkr.auto import adaptive, errors, learning, outliers, papers, sites
-from jkr.auto.geometry import Frame, geometry_of
-from jkr.auto.model import Model, ask, mapped, predict
+from jkr.auto import adaptive, errors, learning, outliers, papers, ridge, sites
+from jkr.auto.geometry import Asked, Frame, geometry_of
+from jkr.auto.model import Model, mapped, predict
 from jkr.metrics import Embedded, Metric
 from jkr.vsm import training
 from jkr.vsm.loop import Callback, seed_of
 from jkr.vsm.model import STABILIZER
 
 
-def fit(
-    data: Data,
-    key: Array | None,
-    *,
-    method: str,
-    given: bool,
-    classes: bool,
-    robust: bool,
-    callback: Callback | None,
-) -> Model:
-    """`given` says that `data.metric` is to be used as it is."""
+class Options(NamedTuple):
+    method: str
+    classes: bool  # y is one-hot
+    robust: bool
+    callback: Callback | None
+    given: bool = False  # the metric is to be used as it is
+
+
+def fit(options: Options, data: Data, key: Array | None) -> Model:
     data = lax.stop_gradient(data.cleaned())
-    if not robust:
-        return _fit(data, key, method, given, classes, callback)[0]
+    return _fit_robustly(options, data, key) if options.robust else _fit(options, data, key)[0]
 
-    def without(trusted: Array) -> Data:
+
+def _fit_robustly(options: Options, data: Data, key: Array | None) -> Model:
+    """Fits the rows that are plainly sound, judges all by that fit, and fits again."""
+
+    def one_pass(trusted: Array, judge: Array) -> tuple[Array, Model]:
         kept = dataclasses.replace(data, weights=data.weights * trusted).cleaned()
-        return dataclasses.replace(kept, valid=data.valid)
+        model, probed, left_out = _fit(options, dataclasses.replace(kept, valid=data.valid), key)
 
-    def one_pass(trusted: Array, _: None) -> tuple[Array, Model]:
-        kept = without(trusted)
-        model, residuals, sizes = _fit(kept, key, method, given, classes, callback)
-        held_out, held_out_sizes = predict(model, data.X)
-        held_out_residuals = data.y + data.level - held_out.mean.reshape(data.y.shape)
-        residuals = jnp.where(trusted[:, None], residuals, held_out_residuals)
-        sizes = jnp.where(trusted[:, None], sizes, held_out_sizes.reshape(data.y.shape))
-        witnesses = outliers.witnesses(data, mapped(model.frame, data.X)[0])
-        return outliers.confirmed(data, witnesses, trusted, residuals, sizes), model
+        def judged() -> Array:
+            found, sizes = predict(model, data.X)
+            residuals = data.y + data.level - found.mean.reshape(data.y.shape)
+            both = jnp.stack([residuals, sizes.reshape(data.y.shape)])
+            both = both.at[:, probed].set(
+                jnp.where(trusted[probed, None], left_out, both[:, probed])
+            )
+            witnesses = outliers.witnesses(data, mapped(model.frame, data.X)[0])
+            return outliers.confirmed(data, witnesses, trusted, *both)
 
-    points = mapped(None if given else _standard_frame(data), data.X)[0]
-    _, models = lax.scan(
-        one_pass, outliers.within_fences(data, outliers.witnesses(data, points)), length=2
-    )
+        return lax.cond(judge, judged, lambda: trusted), model
+
+    points = mapped(None if options.given else _standard_frame(data), data.X)[0]
+    sound = outliers.within_fences(data, outliers.witnesses(data, points))
+    models = lax.scan(one_pass, sound, jnp.array([True, False]))[1]
     return jax.tree.map(lambda field: field[1], models)
 
 
-def _fit(
-    data: Data,
-    key: Array | None,
-    method: str,
-    given: bool,
-    classes: bool,
-    callback: Callback | None,
-) -> tuple[Model, Array, Array]:
-    """The model; and each row's leave-one-out residual, and the size that was expected of it."""
-    order = leaving.shuffled(data.weights)
-    data = leaving.in_shuffled_order(data)
-    ends = dataclasses.replace(
-        data,
-        X=jnp.stack([data.X.min(0), data.X.max(0)]),
-        y=data.y[:2],
-        weights=data.weights[:2],
-        groups=None,
-    )
-    tame = dataclasses.replace(data, weights=data.weights if classes else sites.tame(data))
-    y_centre, y_scale = (
-        tame.average(data.y),
-        jnp.ones(data.y.shape[1]) if classes else tame.spread(data.y),
-    )
-    standard_y = ratio(data.y - y_centre, y_scale)
-    frame = None if given else _standard_frame(data)
-    work = dataclasses.replace(data, X=mapped(frame, data.X)[0], y=standard_y, level=0 * data.level)
-    plain, rows = sites.merge(work, tame.weights > 0)
+def _fit(options: Options, data: Data, key: Array | None) -> tuple[Model, Array, Array]:
+    """The model, the probed rows, and their residuals with the sizes expected of them."""
+    order, data = leaving.shuffled(data.weights), leaving.in_shuffled_order(data)
+    classes = options.classes
+    tame = data if classes else dataclasses.replace(data, weights=sites.tame(data))
+    y_centre = tame.average(data.y)
+    y_scale = jnp.ones(data.y.shape[1]) if classes else tame.spread(data.y)
+    offset, standard_y = y_centre + data.level, ratio(data.y - y_centre, y_scale)
+    frame = None if options.given else _standard_frame(data)
+    work = dataclasses.replace(data, X=mapped(frame, data.X)[0])
+    standard = dataclasses.replace(work, y=standard_y, level=0 * data.level)
+    plain, rows = sites.merge(standard, tame.weights > 0)
 
-    shape = log_r = None
-    if method == "adaptive" and data.metric.has_offsets and data.X.shape[1] > 1:
-        frame, shape = learning.learn(frame, plain, data.metric, rows, seed_of(key), callback)
-    elif method == "vsm" and frame is not None:
-        lowe = dataclasses.replace(work, y=data.y, level=data.level)
-        (log_weights, log_r), _ = training.fit_rows(lowe, None, STABILIZER, key, callback=callback)
-        frame = dataclasses.replace(frame, stretch=jnp.exp(log_weights))
+    frame, shape, log_r = _learn(options, work, frame, plain, rows, key)
     points = plain.points if frame is None else frame.learned(plain.points)
-    geometry = geometry_of(plain._replace(points=points), data.metric)
-    asked = ask(geometry, points[rows.probes.site], work.X, rows.probes, shape is not None)
-
+    probed = sites.probed(rows)
+    geometry = geometry_of(plain._replace(points=points), data.metric, rows)
+    site = probed.probes.site
+    asked = geometry.ask(points[site], plain.points[site], probed.probes, shape is not None)
     fitted: adaptive.Adaptive | papers.Method
-    if method == "adaptive":
-        shares = y_centre + data.level if classes else None
-        fitted, guess = adaptive.fit(
-            geometry, rows, asked, plain.points, shape, shares, data.groups
-        )
+    if options.method == "adaptive":
+        shares = offset if classes else None
+        fitted, guess = adaptive.fit(geometry, rows, asked, plain.points, shape, shares)
     else:
-        work = dataclasses.replace(work, X=asked.points)
-        fitted, labels = papers.fit(method, work, log_r), leaving.tuning_labels(work)
-        guess = fitted.guess(work.X, LeftOut(labels, labels.T))
+        standard = dataclasses.replace(standard, X=points[rows.probes.site])
+        fitted, guess = papers.fit(options.method, standard, log_r, len(site))
 
-    bars = errors.fit(rows, asked, guess, data.groups)
-    offset = y_centre + data.level
+    bars, calibration = errors.fit(rows, asked, guess), None
+    if classes:
+        truth, weights = probed.probes.y + offset, probed.precision * probed.evidence
+        calibration = errors.calibration(guess.mean + offset, truth, weights)
     metric = data.metric if frame is None else frame.metric()
     model = Model(
         metric=data.checked(metric),
         importance=data.checked(_importance(data, metric)),
-        ends=ends,
+        ends=_ends(data),
         frame=frame,
         geometry=geometry,
         method=fitted,
@@ -120,35 +101,53 @@ def _fit(
         y_scale=y_scale,
         row_weight=plain.weights.sum() / data.size,
         reach=_reach(asked, rows),
-        calibration=errors.calibration(
-            guess.mean + offset, standard_y + offset, rows.precision * rows.evidence
-        )
-        if classes
-        else None,
+        calibration=calibration,
     )
-    found = y_scale * jnp.stack([standard_y - guess.mean, bars.size(asked, guess)])
-    residuals, sizes = jnp.zeros_like(found).at[:, order].set(found)
-    return model, residuals, sizes
+    left_out = y_scale * jnp.stack([probed.probes.y - guess.mean, bars.size(asked, guess)])
+    return model, order[: len(site)], left_out
+
+
+def _learn(
+    options: Options,
+    data: Data,
+    frame: Frame | None,
+    plain: sites.Sites,
+    rows: sites.Rows,
+    key: Array | None,
+) -> tuple[Frame | None, ridge.Shape | None, Array | None]:
+    """The frame after learning, with the local ridge's shape or with VSM's ln r."""
+    if options.method == "adaptive" and data.metric.has_offsets and data.X.shape[1] > 1:
+        return *learning.learn(
+            frame, plain, data.metric, rows, seed_of(key), options.callback
+        ), None
+    if options.method == "vsm" and frame is not None:
+        params, _ = training.fit_rows(data, None, STABILIZER, key, callback=options.callback)
+        return dataclasses.replace(frame, stretch=jnp.exp(params.log_weights)), None, params.log_r
+    return frame, None, None
 
 
 def _standard_frame(data: Data) -> Frame:
     return Frame(data.average(data.X), ratio(1, data.spread(data.X)), jnp.ones(data.X.shape[1]))
 
 
+def _ends(data: Data) -> Data:
+    X = jnp.stack([data.X.min(0), data.X.max(0)])
+    return dataclasses.replace(data, X=X, y=data.y[:2], weights=data.weights[:2], groups=None)
+
+
 def _importance(data: Data, metric: Metric) -> Array | None:
     """How far one standard deviation of each column moves a point, as shares of 1."""
     if not isinstance(metric, Embedded):
         return None
-    spread = data.spread(data.X)
-    moves = metric.embed(jnp.diag(spread))
+    moves = metric.embed(jnp.diag(data.spread(data.X)))
     lengths = root((ratio(moves, jnp.abs(moves).max()) ** 2).sum(1))
     return ratio(lengths, lengths.sum())
 
 
-def _reach(asked: adaptive.Asked, rows: sites.Rows) -> Array:
+def _reach(asked: Asked, rows: sites.Rows) -> Array:
     """Three times the distance within which all but one row in a hundred have another point."""
-    gaps = jnp.where(asked.distances > 0, asked.distances, jnp.inf).min(1)[:4096]
+    distances = asked.sites.distances[:4096]
+    gaps = jnp.where(distances > 0, distances, jnp.inf).min(1)
     known = (rows.evidence[:4096] > 0) & (gaps < jnp.inf)
-    return 3 * jnp.nan_to_num(
-        jnp.nanquantile(jnp.where(known, gaps, jnp.nan), 0.99, method="lower")
-    )
+    rank = jnp.maximum(known.sum() - 1, 0)
+    return 3 * jnp.sort(jnp.where(known, gaps, 0))[len(gaps) - 1 - rank + 99 * rank // 100]

@@ -1,5 +1,7 @@
 """Where distances are measured: the map from the user's columns, and the sites in its image."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -7,10 +9,29 @@ from jax import Array
 from jkr._engine.distances import Space
 from jkr._engine.tiles import map_queries
 from jkr._jax import pytree, ratio
-from jkr.auto.sites import Sites
+from jkr.auto.sites import Probe, Rows, Sites, neighbors, no_probe, probed
 from jkr.metrics import Embedded, Linear, Metric, Scaled
 
+NEIGHBORS = 64
+RIDGE_NEIGHBORS = 96
 _MAIN_AXES = 12
+
+
+class Nearest(NamedTuple):
+    """`(m, J)` sites or cells, nearest first."""
+
+    indices: Array  # −1 at an unfilled place
+    distances: Array  # 0 there
+
+
+class Asked(NamedTuple):
+    """Queries, or rows as probes, with their nearest sites."""
+
+    points: Array
+    plain: Array  # the same before the learned map
+    probes: Probe
+    sites: Nearest
+    judges: Nearest  # among the sites that were probed
 
 
 @pytree
@@ -43,6 +64,21 @@ class Geometry:
     sites: Sites
     metric: Metric
     axes: Array | None  # (d, p): the offsets' main axes; None without offsets
+    judging: Array | None = None  # (PROBES,) whether a site holds a probed row; None if all do
+
+    def ask(self, points: Array, plain: Array, probes: Probe | None, with_ridge: bool) -> Asked:
+        """Finds the nearest sites."""
+
+        def among(sites: Sites, count: int) -> Nearest:
+            index = neighbors(sites, self.metric, points, count, probes)
+            return Nearest(index, self.all_distances(points, index))
+
+        judges = nearest = among(self.sites, RIDGE_NEIGHBORS if with_ridge else NEIGHBORS)
+        if self.judging is not None:
+            first = probed(self.sites)
+            judges = among(first._replace(weights=first.weights * self.judging), NEIGHBORS)
+        taken = no_probe(len(points), self.sites.y.shape[1]) if probes is None else probes
+        return Asked(points, plain, taken, nearest, judges)
 
     def distances(self, query: Array, index: Array) -> Array:
         """To the listed sites; 0 at an unfilled place."""
@@ -74,12 +110,15 @@ class Geometry:
         return self.offsets(self.sites.points[0], points)
 
 
-def geometry_of(sites: Sites, metric: Metric) -> Geometry:
-    if not metric.has_offsets:
-        return Geometry(sites, metric, None)
+def geometry_of(sites: Sites, metric: Metric, rows: Rows) -> Geometry:
+    site = probed(rows.probes.site)
+    held = None if len(site) == len(sites.points) else jnp.arange(len(site)) <= site.max()
+    return Geometry(sites, metric, _main_axes(sites, metric) if metric.has_offsets else None, held)
+
+
+def _main_axes(sites: Sites, metric: Metric) -> Array:
     offsets = Geometry(sites, metric, None).offsets(sites.points[0], sites.points)
     if offsets.shape[1] <= 2:
-        return Geometry(sites, metric, jnp.eye(offsets.shape[1]))
+        return jnp.eye(offsets.shape[1])
     offsets = ratio(offsets - sites.weights @ offsets / sites.weights.sum(), jnp.abs(offsets).max())
-    vectors = jnp.linalg.eigh((offsets.T * sites.weights) @ offsets)[1]
-    return Geometry(sites, metric, vectors[:, ::-1][:, :_MAIN_AXES])
+    return jnp.linalg.eigh((offsets.T * sites.weights) @ offsets)[1][:, ::-1][:, :_MAIN_AXES]

@@ -12,7 +12,7 @@ from jkr._engine.tiles import map_queries
 from jkr._jax import ratio
 from jkr.auto import ridge
 from jkr.auto.geometry import Frame
-from jkr.auto.sites import Probe, Rows, Sites, listed, neighbors, without_wild
+from jkr.auto.sites import Probe, Rows, Sites, listed, neighbors, probed, without_wild
 from jkr.metrics import Metric
 from jkr.vsm.loop import Callback, Plan, train
 
@@ -83,7 +83,8 @@ def learn(
     It then drops the useless columns, which the penalty only shrinks, and trains a little more.
     With no frame the metric is given, and only the kernel is learned.
     """
-    problem, d = _Problem(without_wild(sites, rows), rows, metric), sites.points.shape[1]
+    sites, rows = probed((without_wild(sites, rows), rows))
+    problem, d = _Problem(sites, rows, metric), sites.points.shape[1]
 
     def framed(params: _Params, kept: Array) -> Frame | None:
         if frame is None or params.log_scales is None:

@@ -102,7 +102,7 @@ def noise_levels(local: Array, losses: Array, evidence: Array) -> Array:
     return level * ratio(ratio(losses, level[:, None]).sum(0).min(), evidence.sum()) + 1e-12
 
 
-def design_effect(residuals: Array, groups: Array) -> Array:
+def design_effect(residuals: Array, groups: Array, count: int) -> Array:
     """How many rows give one independent row's worth of evidence."""
-    sums = jax.ops.segment_sum(residuals, groups, len(groups))
+    sums = jax.ops.segment_sum(residuals, groups, count)
     return jnp.clip(ratio((sums**2).sum(), (residuals**2).sum()), 1, REACH)

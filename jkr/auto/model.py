@@ -10,16 +10,19 @@ from jax.typing import ArrayLike
 
 from jkr import _precision
 from jkr._data import Data, Queries
+from jkr._engine.tiles import map_tiles
 from jkr._jax import finite_rows, pytree, ratio, static
 from jkr.auto import errors as error_bars
-from jkr.auto import sites
-from jkr.auto.adaptive import RIDGE_NEIGHBORS, Adaptive, Asked
-from jkr.auto.cells import NEIGHBORS
+from jkr.auto.adaptive import Adaptive
 from jkr.auto.columns import Schema
 from jkr.auto.geometry import Frame, Geometry
 from jkr.auto.papers import Method
 from jkr.metrics import Metric
 from jkr.status import flags
+
+_AT_ONCE = (
+    2**14
+)  # queries: enough to repay building an index, and few enough to list their neighbours
 
 
 class Prediction(NamedTuple):
@@ -72,16 +75,6 @@ class Model:
         return None if self.labels is None else np.array(self.labels[0], self.labels[1])
 
 
-def ask(
-    geometry: Geometry, points: Array, plain: Array, probes: sites.Probe | None, with_ridge: bool
-) -> Asked:
-    """Finds the nearest sites."""
-    count = RIDGE_NEIGHBORS if with_ridge else NEIGHBORS
-    index = sites.neighbors(geometry.sites, geometry.metric, points, count, probes)
-    probes = sites.no_probe(len(points), geometry.sites.y.shape[1]) if probes is None else probes
-    return Asked(points, plain, probes, index, geometry.all_distances(points, index))
-
-
 def mapped(frame: Frame | None, points: Array) -> tuple[Array, Array]:
     """The user's points after the learned map, and before it."""
     plain = points if frame is None else frame.standard(points)
@@ -93,6 +86,10 @@ def predict(model: Model, points: Array, rounded: ArrayLike = False) -> tuple[Pr
 
     `rounded` says that the points were floats of low precision before they were centred.
     """
+    return map_tiles(lambda tile: _predict(model, tile, rounded), points, _AT_ONCE)
+
+
+def _predict(model: Model, points: Array, rounded: ArrayLike) -> tuple[Prediction, Array]:
     ends, geometry, method = model.ends, model.geometry, model.method
     queries = Queries(points, ()).cleaned(ends)
     inside = queries.points
@@ -101,12 +98,8 @@ def predict(model: Model, points: Array, rounded: ArrayLike = False) -> tuple[Pr
         inside = jnp.where(
             inside < ends.X[0], ends.X[0], jnp.where(inside > ends.X[1], ends.X[1], inside)
         )
-    asked = ask(
-        geometry,
-        *mapped(model.frame, inside),
-        None,
-        isinstance(method, Adaptive) and method.shape is not None,
-    )
+    with_ridge = isinstance(method, Adaptive) and method.shape is not None
+    asked = geometry.ask(*mapped(model.frame, inside), None, with_ridge)
     guess = (
         method.guess(geometry, asked)
         if isinstance(method, Adaptive)
@@ -119,12 +112,14 @@ def predict(model: Model, points: Array, rounded: ArrayLike = False) -> tuple[Pr
     stderr = model.y_scale * model.errors.stderr(geometry.sites, asked, guess)
     size = model.y_scale * model.errors.size(asked, guess)
     neighbors = ratio(1, guess.variance * model.row_weight)
-    queries = Queries(queries.points, (), queries.valid & (asked.indices[:, 0] != -2))
+    queries = Queries(queries.points, (), queries.valid & (asked.sites.indices[:, 0] != -2))
     mean, stderr, size, h, neighbors = queries.checked(
         ends, (mean, stderr, size, guess.bandwidth, neighbors)
     )
 
-    gap = geometry.all_distances(mapped(model.frame, queries.points)[0], asked.indices[:, :1])[:, 0]
+    gap = geometry.all_distances(
+        mapped(model.frame, queries.points)[0], asked.sites.indices[:, :1]
+    )[:, 0]
     coarse = _coarseness(model, inside, rounded) > 0.01 * h
     finite = finite_rows(mean)
     status = guess.status | flags(EXTRAPOLATED=gap > model.reach, LOW_PRECISION=coarse & (h > 0))

@@ -8,7 +8,7 @@ from jkr import _calibration, cross_validation, lepski
 from jkr._data import Data
 from jkr._engine import estimates
 from jkr._engine.distances import Space
-from jkr._engine.leaving import LeftOut
+from jkr._engine.leaving import LeftOut, tuning_labels
 from jkr._engine.nearest import nearest
 from jkr._engine.solve import terms
 from jkr._jax import pytree, ratio
@@ -122,8 +122,14 @@ def _fit_vsm(data: Data, log_r: Array | None) -> Vsm:
 Method = Global | Lepski | Vsm
 
 
-def fit(method: str, data: Data, log_r: Array | None) -> Method:
-    """`log_r` is VSM's, if it was learned along with the metric."""
-    if method == "vsm":
-        return _fit_vsm(data, log_r)
-    return _fit_global(data) if method == "global" else _fit_lepski(data)
+def fit(name: str, data: Data, log_r: Array | None, probes: int) -> tuple[Method, Guess]:
+    """The method, and its leave-one-out guess at the first rows.
+
+    `log_r` is VSM's, if it was learned along with the metric.
+    """
+    if name == "vsm":
+        method: Method = _fit_vsm(data, log_r)
+    else:
+        method = _fit_global(data) if name == "global" else _fit_lepski(data)
+    labels = tuning_labels(data)
+    return method, method.guess(data.X[:probes], LeftOut(labels, labels.T[:probes]))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jkr import _inputs
@@ -21,16 +22,19 @@ from jkr.status import Status, flags
 _CHUNKS = (1, 32, 512)  # plain calls predict this many at a time, so new sizes compile nothing
 
 
-def predict(model: Model, queries: Any) -> Prediction:
+def predict(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Prediction:
     """The prediction at `(*batch, *point)` queries, or at a table with the columns of X.
 
     It is differentiable in the queries. Beyond the range of a column, the default method holds the
-    value at the edge; far from any row, the status has `EXTRAPOLATED`.
+    value at the edge; far from any row, the status has `EXTRAPOLATED`. `mesh` splits the
+    queries among its devices.
     """
-    return _predict(model, queries, np.float32(0.5))[0]
+    return _predict(model, queries, np.float32(0.5), mesh)[0]
 
 
-def predict_interval(model: Model, queries: Any, *, level: ArrayLike = 0.9) -> tuple[Array, Array]:
+def predict_interval(
+    model: Model, queries: Any, *, level: ArrayLike = 0.9, mesh: Mesh | None = None
+) -> tuple[Array, Array]:
     """(lower, upper): a new observation falls between them with probability `level`.
 
     The width follows the local size of the leave-one-out residuals, and is calibrated on them. It
@@ -40,7 +44,7 @@ def predict_interval(model: Model, queries: Any, *, level: ArrayLike = 0.9) -> t
         raise TypeError("model is a classifier; predict gives its probabilities")
     level = scalar(level, "level")
     require(level < 1, level, "level", "must be below 1, as in 0.9")
-    return _predict(model, queries, level)[1]
+    return _predict(model, queries, level, mesh)[1]
 
 
 def predict_labels(model: Model, queries: Any) -> np.ndarray:
@@ -56,7 +60,7 @@ def predict_or_raise(model: Model, queries: Any) -> Prediction:
 
     Small batches all take one program, so a query gets the same bits alone as among a few others.
     """
-    prediction = _predict(model, queries, np.float32(0.5), _CHUNKS[1:])[0]
+    prediction = _predict(model, queries, np.float32(0.5), None, _CHUNKS[1:])[0]
     if is_traced(prediction.mean):
         raise TypeError("predict_labels is host only; under jit, take the argmax of predict's mean")
     finite = np.asarray(prediction.status) & Status.NON_FINITE.value == 0
@@ -84,10 +88,11 @@ def _checked(model: Model) -> Model:
 
 
 def _predict(
-    model: Model, queries: Any, level: Any, chunks: tuple[int, ...] = _CHUNKS
+    model: Model, queries: Any, level: Any, mesh: Mesh | None, chunks: tuple[int, ...] = _CHUNKS
 ) -> tuple[Prediction, tuple[Array, Array]]:
     schema = _checked(model).schema
     assert schema is not None
+    mesh = _inputs.mesh(mesh)
     array, unseen = columns.read_queries(queries, schema)
     batch, rounded = (
         _inputs.batch_shape(array.shape, schema.point, "n"),
@@ -103,17 +108,21 @@ def _predict(
     unseen = np.broadcast_to(unseen, m)
 
     if is_traced(points, level, *jax.tree.leaves(model)):
-        results = _predict_points(model, points, unseen, rounded, level)
+        results = _predict_points(model, points, unseen, rounded, level, mesh=mesh)
     else:
         if m == 0:
             points, unseen = np.asarray(model.ends.X)[:1], np.zeros(1, bool)
-        size = max([chunks[0], *(size for size in chunks if size <= 2 * m)])
+        if len(model.geometry.sites.points) > 2**15:  # each call builds an index
+            chunks = (*chunks, 4096)
+        devices = 1 if mesh is None else mesh.size
+        size = devices * max([chunks[0], *(size for size in chunks if size * devices <= 2 * m)])
         pieces = (
             np.minimum(start + np.arange(size), len(points) - 1)
             for start in range(0, len(points), size)
         )
         parts = [
-            _predict_points(model, points[each], unseen[each], rounded, level) for each in pieces
+            _predict_points(model, points[each], unseen[each], rounded, level, mesh=mesh)
+            for each in pieces
         ]
         results = jax.tree.map(lambda *fields: xp(*fields).concatenate(fields)[:m], *parts)
     return jax.device_put(
@@ -123,7 +132,13 @@ def _predict(
 
 @compiled_keeping(16)
 def _predict_points(
-    model: Model, points: Array, unseen: ArrayLike, rounded: ArrayLike, level: Array
+    model: Model,
+    points: Array,
+    unseen: ArrayLike,
+    rounded: ArrayLike,
+    level: Array,
+    *,
+    mesh: Mesh | None,
 ) -> tuple[Prediction, tuple[Array, Array]]:
     prediction, size = in_turn(models.predict)(model, points, rounded)
     multiple = model.ends.outputs(jnp.where(level < 1, model.errors.quantile(level), jnp.nan))

@@ -1,6 +1,6 @@
 """Merges rows that share a point into sites, so that ties and repeats cost no neighbours."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,10 @@ from jkr._engine.nearest import search
 from jkr._jax import ratio
 from jkr.metrics import Metric
 
+T = TypeVar("T")
+
 FOLDS = 16
+PROBES = 2**16  # the most rows that are predicted from the others, to judge the candidates by
 _FENCE = 4.0  # in ranges of the central 98% of y
 
 
@@ -43,6 +46,7 @@ class Rows(NamedTuple):
     tame: Array  # the weight on the sites' scale, or 0 if y is wild
     precision: Array  # the weight, 1 on average
     evidence: Array  # copies carry one row's worth between them; 0 if absent
+    groups: Array | None
 
 
 def no_probe(m: int, k: int) -> Probe:
@@ -80,7 +84,12 @@ def merge(data: Data, is_tame: Array) -> tuple[Sites, Rows]:
         site, data.y, total(weights, chunk)[chunk], label, (unit % FOLDS).astype(jnp.int32)
     )
     precision = data.weights * ratio(data.size, data.weights.sum())
-    return sites, Rows(probes, weights * is_tame, precision, ratio(rows, copies))
+    return sites, Rows(probes, weights * is_tame, precision, ratio(rows, copies), data.groups)
+
+
+def probed(rows: T) -> T:
+    """The first of the shuffled rows; or the first sites, which are theirs."""
+    return jax.tree.map(lambda field: field[:PROBES], rows)
 
 
 def tame(data: Data) -> Array:
