@@ -90,6 +90,14 @@ def ratio(top: ArrayLike, bottom: ArrayLike, otherwise: ArrayLike = 0) -> Array:
     return jnp.where(zero, otherwise, top / jnp.where(zero, 1, bottom))
 
 
+def summed(array: Array) -> Array:
+    """The sum over the last axis.
+
+    On a CPU a product is a library call, while XLA compiles two or three kernels for a small sum.
+    """
+    return array @ np.ones(array.shape[-1], array.dtype)
+
+
 def along(mask: Array, array: Array) -> Array:
     """Appends axes to `mask`, so that it lines up with the leading axes of `array`."""
     return jnp.expand_dims(mask, range(mask.ndim, array.ndim))

@@ -1,5 +1,6 @@
 """Kernel estimates over all pairs: at one bandwidth for each query, or along a path of them."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -10,9 +11,10 @@ from jkr._data import Data
 from jkr._engine.balls import ball_sums
 from jkr._engine.leaving import LeftOut
 from jkr._engine.pairs import View, over_pairs
-from jkr._engine.solve import Polynomial, fit_polynomial, terms
+from jkr._engine.solve import Polynomial, fit_polynomial, line_by_moments, terms
+from jkr._engine.tiles import map_tiles
 from jkr._jax import ratio, root
-from jkr.kernels import Kernel
+from jkr.kernels import Kernel, gaussian
 from jkr.metrics import Linear
 
 MAX_FLOATS = 2**29  # in any one array: 2 GB of float32
@@ -78,6 +80,9 @@ def path(
         overall = ratio(everywhere[..., 1:], everywhere[..., :1], jnp.nan)
         return ratio(sums[..., 1:], sums[..., :1], overall), sums[..., 0]
 
+    columns, outputs = data.X[0].size, data.y.shape[1]
+    by_moments = kernel.name == "gaussian" and degree == 1 and columns * (columns + outputs) <= 12
+
     def on_query(rows: Data, view: View) -> tuple[Array, Array]:
         def at(h: Array) -> tuple[Array, Array]:
             result = _at(rows, view, h, kernel, degree)
@@ -86,14 +91,28 @@ def path(
         return lax.map(jax.checkpoint(at, prevent_cse=False), bandwidths)
 
     return over_pairs(
-        on_query,
+        functools.partial(_lines, bandwidths) if by_moments else on_query,
         data,
         queries,
         left_out=left_out,
         gaussian_h=jnp.full(len(queries), bandwidths.min()) if kernel.name == "gaussian" else None,
         reach=jnp.full(len(queries), bandwidths.max()) if kernel.compact else None,
-        width=_width(data, degree, False),
+        width=16 if by_moments else _width(data, degree, False),
     )
+
+
+def _lines(bandwidths: Array, data: Data, view: View) -> tuple[Array, Array]:
+    """A Gaussian path at degree 1, eight bandwidths to a matmul."""
+    offsets, nearest = _offsets(data, view), view.weigh(gaussian, bandwidths.min())[0]
+    pivot = ratio(offsets * nearest @ data.weights, nearest @ data.weights)
+    solve = line_by_moments(lax.stop_gradient(pivot), data.weights, offsets, data.y.T)
+
+    def at(h: Array) -> tuple[Array, Array]:
+        values, factor = view.weigh(gaussian, h)
+        mean, mass = solve(values)
+        return mean, mass * factor
+
+    return map_tiles(jax.vmap(at), bandwidths, 8)
 
 
 def _at(data: Data, view: View, h: Array, kernel: Kernel, degree: int) -> Estimate:

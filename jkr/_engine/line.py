@@ -33,7 +33,9 @@ def search(X: Array, present: Array, queries: Array, k: int, left_out: LeftOut |
             leftward = (gaps[1] < gaps[0]) | ((gaps[1] == gaps[0]) & (rows[1] < rows[0]))
             row = jnp.where(leftward, rows[1], rows[0])
             kept = (
-                True if left_out is None or labels is None else (row < 0) | ~hidden(left_out.rows[:, row], labels.T)
+                True
+                if left_out is None or labels is None
+                else (row < 0) | ~hidden(left_out.rows[:, row], labels.T)
             )
             found = found.at[count, each].set(row, mode="drop", unique_indices=True)
             return heads + (jnp.stack([~leftward, leftward]) & (row >= 0)), count + kept, found

@@ -4,6 +4,7 @@ Taking the degrees in turn gives a singular fit its natural answer: two distinct
 give a line, not one of the many parabolas through them.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -57,6 +58,31 @@ def fit_polynomial(shares: Array, offsets: Array, y: Array, degree: int) -> Poly
     explained = _gram(shares, square, linear) @ linear_inverse
     square, square_at = square - _combine(explained, linear), square_at - explained @ linear_at
     return _add_block(fit, shares, square, square_at, sizes)[0]
+
+
+def line_by_moments(
+    pivot: Array, weights: Array, offsets: Array, y: Array
+) -> Callable[[Array], tuple[Array, Array]]:
+    """Degree 1 for many bandwidths: given a kernel's values, one matmul gives the value and Σ wK.
+
+    Raw moments cancel unless they are taken about a `pivot` that lies among the heaviest rows.
+    """
+    d, eps = len(offsets), jnp.finfo(offsets.dtype).eps
+    linear = [each - at for each, at in zip(offsets, pivot)]
+    pairs = [a * b for a in linear for b in (*linear, *y)]
+    products = jnp.stack([weights, *(weights * each for each in (*linear, *y, *pairs))])
+
+    def solve(values: Array) -> tuple[Array, Array]:
+        sums = products @ values
+        first, second = jnp.split(ratio(sums[1:], sums[0], jnp.nan), [d + len(y)])
+        second, centre = second.reshape(d, -1), first[:d] + pivot
+        spread, sizes = second - first[:d, None] * first, lax.stop_gradient(jnp.diag(second))
+        varies = jnp.diag(spread) > (256 * eps * centre) ** 2
+        scale = varies * ratio(1, root(jnp.where(varies, sizes, 0).max()))
+        inverse = _pseudoinverse(scale[:, None] * spread[:, :d] * scale, sizes * scale**2)
+        return first[d:] - (centre * scale) @ inverse @ (scale[:, None] * spread[:, d:]), sums[0]
+
+    return solve
 
 
 def _add_block(

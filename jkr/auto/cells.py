@@ -8,26 +8,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jkr._engine.nearest import search
-from jkr._jax import ratio
-from jkr.auto.geometry import NEIGHBORS, Geometry
+from jkr._jax import pytree, ratio, static
+from jkr.auto.geometry import NEIGHBORS, Asked, Geometry
 from jkr.auto.sites import FOLDS, Probe, Rows
 
 _COARSENING = 4
 # In many columns every site meets every anchor, and radii grow so slowly that levels can be missed.
 _INDEXED_COLUMNS, _MOST_ANCHORS = 6, 2**14
-
-
-class Level(NamedTuple):
-    """One coarse copy."""
-
-    # (cells, FOLDS + 1, 1 + p + k): Σw, Σw·(offset from the anchor) and Σw·y over the rows outside
-    # each fold, and then over all the rows.
-    sums: Array
-    filled: Array  # how many of the cells exist
-    active: Array  # whether the level before leaves anything out of reach
 
 
 class Near(NamedTuple):
@@ -40,60 +31,66 @@ class Near(NamedTuple):
     weights: Array
 
 
-def coarsen(geometry: Geometry, rows: Rows) -> tuple[list[Level], list[Array]]:
-    """The levels, fine to coarse, and each row's cell in each."""
+@pytree
+class Levels:
+    """The copies, fine to coarse. They share arrays, so that one compiled loop serves them all."""
+
+    sizes: tuple[int, ...] = static()  # the most cells that each can have
+    filled: Array  # how many it has
+    active: Array  # whether the level before leaves anything out of reach
+    # (Σ sizes, FOLDS + 1, 1 + p + k): Σw, Σw·(offset from the anchor) and Σw·y over the rows
+    # outside each fold, and then over all the rows.
+    sums: Array
+
+    def locate(self, geometry: Geometry, queries: Array, k: int = NEIGHBORS) -> Array:
+        """`(m, levels, k)`: the cells with the nearest anchors."""
+        anchors = geometry.sites.points[: self.sizes[0]]
+
+        def on_level(filled: Array) -> Array:
+            present = jnp.arange(len(anchors)) < filled
+            return search(anchors, present, geometry.metric, queries, k, exact=False)
+
+        return lax.map(on_level, self.filled).swapaxes(0, 1)
+
+    def near(self, geometry: Geometry, queries: Array, probes: Probe, located: Array) -> Near:
+        """The located cells, as `(m, levels, J, …)`. A cell lies at its centroid."""
+        sums = self.sums[_starts(self.sizes)[:, None] + located, probes.fold[:, None, None]]
+        means, k = ratio(sums[..., 1:], sums[..., :1]), probes.y.shape[1]
+        flat = located.reshape(len(queries), -1)
+        distances = jax.vmap(geometry.distances)(queries, flat).reshape(located.shape)
+        offsets = geometry.main_offsets_to(queries, flat).reshape(means[..., :-k].shape)
+        weights = sums[..., 0] * (located >= 0)
+        return Near(located, distances, offsets + means[..., :-k], means[..., -k:], weights)
+
+
+def coarsen(geometry: Geometry, rows: Rows, asked: Asked) -> tuple[Levels | None, Array | None]:
+    """The levels, if the sites are many enough to need any; and `locate` of the probes."""
     points, site = geometry.sites.points, rows.probes.site
-    levels, homes, size, count = [], [], len(points), (geometry.sites.weights > 0).sum()
     indexed = geometry.metric.has_offsets and points[0].size <= _INDEXED_COLUMNS
-    most = size if indexed else _MOST_ANCHORS
-    while size >= NEIGHBORS:
-        active = count >= NEIGHBORS
-        size, count = (
-            min(-(-size // _COARSENING), most),
-            jnp.minimum(-(-count // _COARSENING), most),
-        )
-        cell = jnp.maximum(_nearest_anchors(geometry, size, count, points, 1)[:, 0], 0)
-        shifts = jax.vmap(geometry.main_offsets)(points[cell], points[:, None])[:, 0]
-        values = jnp.concatenate([jnp.ones((len(site), 1)), shifts[site], rows.probes.y], 1)
-        folds = jnp.zeros((size, FOLDS, values.shape[1]))
-        folds = folds.at[cell[site], rows.probes.fold].add(rows.tame[:, None] * values)
-        # Summing the other folds, rather than subtracting one, leaves an emptied cell at exactly 0.
-        sums = jnp.einsum("gf,cfv->cgv", 1 - jnp.eye(FOLDS + 1, FOLDS), folds)
-        levels.append(Level(sums, count, active))
-        homes.append(cell[site])
-    return levels, homes
+    most = len(points) if indexed else _MOST_ANCHORS
+    sizes, counts = [len(points)], [(geometry.sites.weights > 0).sum()]
+    while sizes[-1] >= NEIGHBORS:
+        sizes.append(min(-(-sizes[-1] // _COARSENING), most))
+        counts.append(jnp.minimum(-(-counts[-1] // _COARSENING), most))
+    if len(sizes) == 1:
+        return None, None
+    filled = jnp.stack(counts)
+    levels = Levels(tuple(sizes[1:]), filled[1:], filled[:-1] >= NEIGHBORS, jnp.zeros(0))
+    located = levels.locate(geometry, asked.points)
+    homes = located if len(located) == len(site) else levels.locate(geometry, points[site], 1)
+
+    def add(folds: Array, level: tuple[Array, Array]) -> tuple[Array, None]:
+        start, cell = level
+        shifts = jax.vmap(geometry.main_offsets)(points[cell], points[site, None])[:, 0]
+        values = jnp.concatenate([jnp.ones((len(site), 1)), shifts, rows.probes.y], 1)
+        return folds.at[start + cell, rows.probes.fold].add(rows.tame[:, None] * values), None
+
+    empty = jnp.zeros((sum(levels.sizes), FOLDS, 1 + geometry.p + rows.probes.y.shape[1]))
+    folds = lax.scan(add, empty, (_starts(levels.sizes), jnp.maximum(homes[..., 0].T, 0)))[0]
+    # Summing the other folds, rather than subtracting one, leaves an emptied cell at exactly 0.
+    sums = jnp.einsum("gf,cfv->cgv", 1 - np.eye(FOLDS + 1, FOLDS), folds)
+    return Levels(levels.sizes, levels.filled, levels.active, sums), located
 
 
-def locate(levels: list[Level], geometry: Geometry, queries: Array) -> Array:
-    """`(m, levels, J)` indices of the cells with the nearest anchors."""
-    found = [
-        _nearest_anchors(geometry, len(each.sums), each.filled, queries, NEIGHBORS)
-        for each in levels
-    ]
-    return jnp.stack(found, 1) if levels else jnp.zeros((len(queries), 0, NEIGHBORS), jnp.int32)
-
-
-def near(
-    levels: list[Level], geometry: Geometry, queries: Array, probes: Probe, index: Array
-) -> Near:
-    """The located cells, as `(m, levels, J, …)`. A cell lies at its centroid."""
-    folds = probes.fold[:, None]
-    sums = jnp.stack([each.sums[index[:, i], folds] for i, each in enumerate(levels)], 1)
-    means, k = ratio(sums[..., 1:], sums[..., :1]), probes.y.shape[1]
-    flat = index.reshape(len(queries), -1)
-    distances = jax.vmap(geometry.distances)(queries, flat).reshape(index.shape)
-    offsets = geometry.main_offsets_to(queries, flat).reshape(means[..., :-k].shape)
-    return Near(
-        index, distances, offsets + means[..., :-k], means[..., -k:], sums[..., 0] * (index >= 0)
-    )
-
-
-def _nearest_anchors(geometry: Geometry, size: int, count: Array, queries: Array, k: int) -> Array:
-    return search(
-        geometry.sites.points[:size],
-        jnp.arange(size) < count,
-        geometry.metric,
-        queries,
-        k,
-        exact=False,
-    )
+def _starts(sizes: tuple[int, ...]) -> np.ndarray:
+    return np.cumsum([0, *sizes[:-1]], dtype=np.int32)

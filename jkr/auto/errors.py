@@ -5,14 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkr._engine.tiles import map_tiles, tile_size
-from jkr._jax import pytree, ratio, root
+from jkr._jax import pytree, ratio, root, summed
 from jkr.auto import mixing
 from jkr.auto.candidates import Guess
-from jkr.auto.geometry import Asked
+from jkr.auto.geometry import NEIGHBORS, Asked
 from jkr.auto.sites import Rows, Sites, probed
 
-_REACHES = (12, 63)
+_REACHES = np.array([12, 63])
 _MOST_SCORES = 8192
 _POWERS = 2.0 ** np.arange(-0.5, 1.3, 0.125)
 _FLOORS = 10.0 ** np.arange(-4.5, -0.4, 0.5)
@@ -79,7 +78,8 @@ def fit(rows: Rows, asked: Asked, guess: Guess) -> Errors:
     noise = ratio(weights @ jnp.minimum(scores, 8) ** 2, weights.sum())
     present = jnp.broadcast_to(rows.evidence[first, None], scores.shape)
     scores, present = lax.sort_key_val(jnp.where(present > 0, scores, jnp.inf), present, 0)
-    ranks = jnp.cumsum(present, 0) / (present.sum(0) + 1)
+    ranks = jnp.cumsum(present, 0)
+    ranks /= ranks[-1] + 1
     correlation = counts = None
     if rows.groups is not None:
         sound, n = everyone.evidence * (everyone.tame > 0), len(everyone.tame)
@@ -90,20 +90,15 @@ def fit(rows: Rows, asked: Asked, guess: Guess) -> Errors:
 
 def _signs(table: Array, asked: Asked, guess: Guess, own: Array | None = None) -> Array:
     """`(m, k, 4)`: the mean absolute residual close by, farther out and overall; and the doubt."""
-    overall = ratio(table[:, 1:].sum(0), table[:, 0].sum())
-
-    def on_tile(tile: tuple[Asked, Array | None]) -> list[Array]:
-        means = []
-        for reach in _REACHES:
-            near = mixing.around(*tile[0].judges, reach)
-            sums = near.total(table)
-            if tile[1] is not None:
-                sums = jnp.maximum(sums - near.share_of(tile[0].probes.site) * tile[1], 0)
-            means.append((sums[:, 1:] + 0.01 * overall) / (sums[:, :1] + 0.01))
-        return means
-
-    means = map_tiles(on_tile, (asked, own), tile_size(_REACHES[-1] * table.shape[1]))
-    return jnp.stack([*means, jnp.broadcast_to(overall, guess.doubt.shape), root(guess.doubt)], 2)
+    overall, judges = summed(table.T), (each[:, None, :NEIGHBORS] for each in asked.judges)
+    overall = ratio(overall[1:], overall[0])
+    near = mixing.around(*judges, reach=_REACHES[:, None])
+    sums = near.total(table)
+    if own is not None:
+        sums = near.without(sums, asked.probes.site[:, None], own)
+    means = (sums[..., 1:] + 0.01 * overall) / (sums[..., :1] + 0.01)
+    overall = jnp.broadcast_to(overall, guess.doubt.shape)
+    return jnp.stack([*means.swapaxes(0, 1), overall, root(guess.doubt)], 2)
 
 
 def _correlation(residuals: Array, present: Array, groups: Array, n: int) -> Array:

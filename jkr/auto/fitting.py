@@ -99,7 +99,7 @@ def _fit(options: Options, data: Data, key: Array | None) -> tuple[Model, Array,
         errors=bars,
         y_centre=y_centre,
         y_scale=y_scale,
-        row_weight=plain.weights.sum() / data.size,
+        row_weight=geometry.weight / data.size,
         reach=_reach(asked, rows),
         calibration=calibration,
     )

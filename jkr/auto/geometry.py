@@ -64,7 +64,12 @@ class Geometry:
     sites: Sites
     metric: Metric
     axes: Array | None  # (d, p): the offsets' main axes; None without offsets
-    judging: Array | None = None  # (PROBES,) whether a site holds a probed row; None if all do
+    weight: Array  # of all the sites
+    judging: Array | None  # (PROBES,) whether a site holds a probed row; None if all do
+
+    @property
+    def p(self) -> int:
+        return 0 if self.axes is None else self.axes.shape[1]
 
     def ask(self, points: Array, plain: Array, probes: Probe | None, with_ridge: bool) -> Asked:
         """Finds the nearest sites."""
@@ -113,11 +118,17 @@ class Geometry:
 def geometry_of(sites: Sites, metric: Metric, rows: Rows) -> Geometry:
     site = probed(rows.probes.site)
     held = None if len(site) == len(sites.points) else jnp.arange(len(site)) <= site.max()
-    return Geometry(sites, metric, _main_axes(sites, metric) if metric.has_offsets else None, held)
+    return Geometry(
+        sites,
+        metric,
+        _main_axes(sites, metric) if metric.has_offsets else None,
+        sites.weights.sum(),
+        held,
+    )
 
 
 def _main_axes(sites: Sites, metric: Metric) -> Array:
-    offsets = Geometry(sites, metric, None).offsets(sites.points[0], sites.points)
+    offsets = jax.vmap(metric.offsets, (None, 0))(sites.points[0], sites.points)
     if offsets.shape[1] <= 2:
         return jnp.eye(offsets.shape[1])
     offsets = ratio(offsets - sites.weights @ offsets / sites.weights.sum(), jnp.abs(offsets).max())

@@ -13,6 +13,7 @@ from jkr.auto.sites import Probe, Sites
 
 _WIDTHS = (0.5, 1.0, 2.0)  # of the three views, in multiples of their spread
 _ROUGH = (False, False, True)  # Gaussian, or Laplace
+VIEWS = len(_WIDTHS)
 _MOST_SITES = 16384
 _PENALTIES = 10.0 ** np.arange(-5, 2.1, 0.5)
 _SHARPENINGS = 2.0 ** np.arange(0, 3.1, 0.5)
