@@ -13,6 +13,7 @@ from benchmarks import report
 SUITES = {
     "speed": False,
     "memory": False,
+    "scale": True,
     "references": True,
     "rules": True,
     "problems": True,

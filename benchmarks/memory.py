@@ -1,10 +1,10 @@
 """Peak resident memory of a fresh process that smooths n rows at n queries."""
 
-import json
+import multiprocessing
 import resource
-import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks import report
@@ -16,14 +16,19 @@ def run(options):
     n = 1_000 if options.smoke else 200_000
     report.table(
         f"Memory for {n:,} rows and {n:,} queries, d = 3",
-        ["job", "peak RSS, MB", "of which before the call", "seconds, with compilation"],
-        ([job, *_in_subprocess(job, n)] for job in JOBS),
+        ["job", "seconds, with compilation", "MB before the call", "peak RSS, MB"],
+        ([job, *in_fresh_process(_measure, job, n)] for job in JOBS),
     )
 
 
-def _in_subprocess(job, n):
-    command = [sys.executable, "-m", "benchmarks.memory", job, str(n)]
-    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+def in_fresh_process(function, *arguments):
+    """The function's figures, and then the peak megabytes of the process that ran it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_peak, function, *arguments).result()
+
+
+def _with_peak(function, *arguments):
+    return *function(*arguments), _peak_megabytes()
 
 
 def _peak_megabytes():
@@ -50,8 +55,4 @@ def _measure(job, n):
     seconds = time.perf_counter() - start
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result)):
         sys.exit(f"The {job} is not finite")
-    return _peak_megabytes(), before, seconds
-
-
-if __name__ == "__main__":
-    print(json.dumps(_measure(sys.argv[1], int(sys.argv[2]))))
+    return seconds, before

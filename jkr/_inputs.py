@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh
 
 from jkr._arrays import count, is_traced, missing, numeric, positive, require, to_float, xp
 from jkr._data import Data, Queries
@@ -94,13 +93,6 @@ def degree(value: Any, metric: Metric) -> int:
         kind = type(metric).__name__.lower()
         raise ValueError(f"degree={value} needs offsets, which a {kind} metric lacks")
     return int(value)
-
-
-def mesh(value: Any) -> Mesh | None:
-    """The same devices, with axes whose sharding is left to the engine."""
-    if value is not None and not isinstance(value, Mesh):
-        raise TypeError(f"mesh must be a jax.sharding.Mesh, and static under jit; got {value!r}")
-    return None if value is None else Mesh(value.devices, value.axis_names)
 
 
 def _rows(

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
+
+from jkr import _devices
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-
-current_mesh = jax.make_user_context(None)  # among whose devices the engine splits queries
 
 
 def static(**options: Any) -> Any:
@@ -39,14 +40,14 @@ def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
 def compiled(function: F) -> F:
     """`jax.jit` with keyword-only arguments static, and no TF32 or bfloat16 in any matmul.
 
-    A keyword `mesh`, if it is not None, is the `current_mesh` for the whole call.
+    A keyword `mesh` is taken over: the function is then run on every device of that mesh.
     """
 
     @functools.wraps(function)
-    def precise(*args: Any, **kwargs: Any) -> Any:
-        mesh = kwargs.get("mesh") or current_mesh.value
-        with jax.default_matmul_precision("highest"), current_mesh(mesh):
-            return function(*args, **kwargs)
+    def precise(*args: Any, mesh: Mesh | None = None, **kwargs: Any) -> Any:
+        call = functools.partial(function, **kwargs)
+        with jax.default_matmul_precision("highest"):
+            return call(*args) if mesh is None else _devices.on_each(call, mesh, *args)
 
     parameters = inspect.signature(function).parameters.values()
     names = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]

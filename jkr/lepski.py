@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _inputs, _precision
+from jkr import _devices, _inputs, _precision
 from jkr._data import Data, Queries
 from jkr._engine import estimates
 from jkr._engine.leaving import LeftOut
@@ -124,7 +124,7 @@ def select_bandwidth(
         raise ValueError(
             f"rule is for {jnp.size(rule.output_scales)} outputs, but y has {data.output}"
         )
-    return _select(data, asked, rule, mesh=_inputs.mesh(mesh))
+    return _select(data, asked, rule, mesh=_devices.checked(mesh))
 
 
 class Intersection(NamedTuple):
@@ -237,7 +237,7 @@ def choose(data: Data, points: Array, rule: Rule, left_out: LeftOut | None = Non
 
 
 @compiled
-def _select(data: Data, queries: Queries, rule: Rule, *, mesh: Mesh | None) -> Selection:
+def _select(data: Data, queries: Queries, rule: Rule, *, mesh: Mesh | None = None) -> Selection:
     data, queries = _cleaned(data, queries, rule)
     choice = choose(data, queries.points, rule)
     empty, mean = (

@@ -6,7 +6,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _inputs
+from jkr import _devices, _inputs
 from jkr._arrays import count, numeric, require
 from jkr._data import Data, Queries
 from jkr._engine.distances import Space
@@ -57,13 +57,13 @@ def nearest_neighbors(
             )
         require((own >= 0) & (own < len(data.X)), own, "leave_out", "must be an index of X")
     return _nearest_neighbors(
-        data, asked, own, k=count(num_neighbors, "num_neighbors"), mesh=_inputs.mesh(mesh)
+        data, asked, own, k=count(num_neighbors, "num_neighbors"), mesh=_devices.checked(mesh)
     )
 
 
 @compiled
 def _nearest_neighbors(
-    data: Data, queries: Queries, own: Array | None, *, k: int, mesh: Mesh | None
+    data: Data, queries: Queries, own: Array | None, *, k: int, mesh: Mesh | None = None
 ) -> tuple[Array, Array]:
     data = data.cleaned()
     queries = queries.cleaned(data)

@@ -8,7 +8,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _inputs, _precision
+from jkr import _devices, _inputs, _precision
 from jkr._data import Data, Queries
 from jkr._engine import balls, estimates, leaving
 from jkr._engine.leaving import LeftOut
@@ -76,7 +76,7 @@ def kernel_estimate(
         Array([10., 19.], dtype=float32)
     """
     data, asked = _inputs.rows_and_queries(X, y, queries, metric, weights)
-    return _one_field(data, asked, h, kernel, degree, "mean", mesh=mesh)
+    return _one_field(data, asked, h, kernel, degree, "mean", mesh=_devices.checked(mesh))
 
 
 def local_fit(
@@ -219,7 +219,7 @@ def _one_field(
         degree=degree,
         field=field,
         leave_out=leave_out,
-        mesh=_inputs.mesh(mesh),
+        mesh=mesh,
     )
     _precision.refuse_if_lost(coarseness)
     return result
@@ -235,7 +235,7 @@ def _field(
     degree: int,
     field: str,
     leave_out: bool,
-    mesh: Mesh | None,
+    mesh: Mesh | None = None,
 ) -> tuple[Array, Array]:
     data = data.cleaned()
     queries, h = queries.cleaned(data, h > 0), jnp.where(h > 0, h, 1)

@@ -6,16 +6,17 @@ from typing import Any
 import jax
 from jax import lax
 
-from jkr._jax import current_mesh, on_cpu
+from jkr import _devices
+from jkr._jax import on_cpu
 
 
 def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `vmap` run `function` on a few of its inputs at a time, instead of on all at once."""
 
-    mesh = current_mesh.value
+    axes = _devices.axes.value
 
     def precise(*arguments: Any) -> Any:  # the rules below are traced outside `compiled`
-        with jax.default_matmul_precision("highest"), current_mesh(mesh):
+        with jax.default_matmul_precision("highest"), _devices.axes(axes):
             return function(*arguments)
 
     mapped = jax.custom_batching.custom_vmap(precise)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jkr import _devices
 from jkr._data import Data
-from jkr._engine import devices, line, tree
+from jkr._engine import line, tree
 from jkr._engine.distances import Space
 from jkr._engine.leaving import LeftOut, hidden, shuffled
 from jkr._engine.ranking import block_size, in_order, smallest
@@ -64,7 +65,7 @@ def search(
             return lax.platform_dependent(cpu=by_tree, default=in_jax)
         return in_jax()
 
-    return devices.split(on_device, (queries, None if left_out is None else left_out.queries))
+    return _devices.split(on_device, (queries, None if left_out is None else left_out.queries))
 
 
 def _among_all(

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jkr import _devices
 from jkr._data import Data
-from jkr._engine import devices, windows
+from jkr._engine import windows
 from jkr._engine.distances import Distances, Space
 from jkr._engine.leaving import LeftOut, hidden
 from jkr._engine.tiles import map_tiles, tile_size
@@ -92,7 +93,7 @@ def over_tiles(
 
     row_labels, labels = (None, None) if left_out is None else left_out
     tiled = (queries, labels, lax.stop_gradient(gaussian_h), per_query)
-    return devices.split(on_device, (tiled, reach))
+    return _devices.split(on_device, (tiled, reach))
 
 
 def over_pairs(on_query: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

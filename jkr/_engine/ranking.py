@@ -21,7 +21,7 @@ def smallest(scores: Array, k: int, block: int = 1) -> tuple[Array, Array]:
 
     def top(values: Array) -> tuple[Array, Array]:
         # Without the barrier XLA may merge a later slice into a full sort.
-        largest, place = lax.optimization_barrier(lax.top_k(-values.astype(jnp.float32), k))
+        largest, place = map(lax.optimization_barrier, lax.top_k(-values.astype(jnp.float32), k))
         return -largest, place
 
     if block == 1:

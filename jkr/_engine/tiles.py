@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jkr._engine import devices
+from jkr import _devices
 from jkr._jax import on_cpu
 
 
@@ -22,7 +22,7 @@ def map_tiles(on_tile: Callable[[Any], Any], per_query: Any, size: int) -> Any:
 
     The backward pass computes each tile again instead of storing it.
     """
-    return devices.split(lambda share: _on_one_device(on_tile, share, size), per_query)
+    return _devices.split(lambda share: _on_one_device(on_tile, share, size), per_query)
 
 
 def _on_one_device(on_tile: Callable[[Any], Any], per_query: Any, size: int) -> Any:

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _inputs
+from jkr import _devices, _inputs
 from jkr._arrays import is_traced
 from jkr._data import Data
 from jkr._engine.batching import in_turn
@@ -134,7 +134,9 @@ def _fit(
         )
     # One column has nothing to weigh, and keeps the user's units.
     options = options._replace(given=metric is not None or data.X.shape[1] == 1)
-    return _fit_rows(_padded(data), key, schema=schema, options=options, mesh=_inputs.mesh(mesh))
+    return _fit_rows(
+        _padded(data), key, schema=schema, options=options, mesh=_devices.checked(mesh)
+    )
 
 
 def _padded(data: Data) -> Data:
@@ -159,7 +161,7 @@ def _fit_rows(
     *,
     schema: columns.Schema,
     options: Options,
-    mesh: Mesh | None,
+    mesh: Mesh | None = None,
 ) -> Model:
     model = in_turn(functools.partial(fitting.fit, options))(data, key)
     owners = schema.owners()

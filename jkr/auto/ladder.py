@@ -37,7 +37,8 @@ def climb(near: Near, on_cells: bool) -> Candidates:
     kernel = jnp.maximum(1 - (distances[:, None] * reach[..., None]) ** 2, 0) * weights[:, None]
 
     # All the rungs share the widest one's features; `scales` restores each one's own radius.
-    features, powers = _monomials(offsets.swapaxes(1, 2) * reach[:, -1:, None])
+    linear, exponents = offsets.swapaxes(1, 2) * reach[:, -1:, None], _exponents(offsets.shape[2])
+    powers = exponents.sum(1)
     scales = ratio(radii[:, -1:], radii, 1).clip(max=1e6).ravel() ** powers[:, None]
     ends = np.flatnonzero(np.diff(powers, append=3))  # the last term of each degree
 
@@ -47,16 +48,18 @@ def climb(near: Near, on_cells: bool) -> Candidates:
         penalised = gram * scales[:, None] * scales + np.eye(len(gram))[..., None] * ridge
         return _first_columns(penalised)[ends] * scales
 
-    few = len(powers) * (len(powers) + y.shape[2]) <= 48
-    means, variances = (_by_moments if few else _by_smoothers)(kernel, features, y, weights, solve)
+    few = len(powers) <= 6 and y.shape[2] <= 2
+    means, variances = (_by_moments if few else _by_smoothers)(kernel, linear, y, weights, solve)
     return Candidates(means, variances, jnp.tile(radii, len(ends)))
 
 
 def _by_smoothers(
-    kernel: Array, features: Array, y: Array, weights: Array, solve: Callable[[Array], Array]
+    kernel: Array, linear: Array, y: Array, weights: Array, solve: Callable[[Array], Array]
 ) -> tuple[Array, Array]:
     """The fits' means and variances, from each one's weight on each neighbour."""
-    (m, R, J), P = kernel.shape, features.shape[1]
+    (m, R, J), p = kernel.shape, linear.shape[1]
+    squares = _monomials(linear, _exponents(p)[1 + p :])
+    features, P = jnp.hstack([jnp.ones((m, 1, J)), linear, squares]), len(_exponents(p))
     weighted = (kernel[:, :, None] * features[:, None]).reshape(m, R * P, J)
     gram = (weighted @ features.swapaxes(1, 2)).reshape(m * R, P * P).T.reshape(P, P, m * R)
     columns = solve(gram).reshape(-1, P, m, R).transpose(2, 0, 3, 1).reshape(m, -1, P)
@@ -65,34 +68,42 @@ def _by_smoothers(
 
 
 def _by_moments(
-    kernel: Array, features: Array, y: Array, weights: Array, solve: Callable[[Array], Array]
+    kernel: Array, linear: Array, y: Array, weights: Array, solve: Callable[[Array], Array]
 ) -> tuple[Array, Array]:
-    """The same from one matmul, which is quicker while the features and the outputs are few."""
-    (m, R, J), P = kernel.shape, features.shape[1]
-    i, j = np.triu_indices(P)
-    pair = np.zeros((P, P), int)
-    pair[i, j] = pair[j, i] = np.arange(len(i))
-    # Sums written out, term by term, are what XLA vectorises.
-    terms, outputs = features.swapaxes(0, 1), y.transpose(2, 0, 1)
-    products = [terms[a] * terms[b] for a, b in zip(i, j)] + [t * o for t in terms for o in outputs]
-    kernels = jnp.hstack([kernel, kernel**2 * ratio(1, weights)[:, None]])
-    sums = (kernels @ jnp.stack(products, 1).swapaxes(1, 2)).reshape(m, 2, R, -1)
-    once, twice = (sums[:, half].reshape(m * R, -1).T for half in range(2))
-    columns = solve(once[pair]).swapaxes(0, 1)
-    means = sum(c[:, None] * s for c, s in zip(columns, once[len(i) :].reshape(P, -1, m * R)))
-    variances = sum((1 + (a != b)) * columns[a] * columns[b] * s for a, b, s in zip(i, j, twice))
+    """The same from one matmul, which is quicker while the terms and the outputs are few."""
+    (m, R, J), p, k = kernel.shape, linear.shape[1], y.shape[2]
+    terms, outputs = np.pad(_exponents(p), ((0, 0), (0, k))), np.eye(k, p + k, p, int)
+    wanted = (terms[:, None] + np.vstack([terms, outputs])).reshape(-1, p + k)
+    distinct, place = np.unique(wanted, axis=0, return_inverse=True)
+    products = _monomials(linear, distinct[:, :p]) * _monomials(y.swapaxes(1, 2), distinct[:, p:])
+    again = jnp.where(
+        np.arange(2)[:, None, None] > 0, (kernel * ratio(1, weights)[:, None])[:, None], 1
+    )
+    sums = (kernel[:, None] * again).reshape(m, 2 * R, J) @ products.swapaxes(1, 2)
+    P, sums = len(terms), sums.reshape(m, 2, R, -1)
+    once, twice = (sums[:, half].reshape(m * R, -1).T[place.reshape(P, -1)] for half in range(2))
+    # Sums that are written out, term by term, are what XLA vectorises.
+    columns = solve(once[:, :P]).swapaxes(0, 1)
+    means = sum(column[:, None] * each for column, each in zip(columns, once[:, P:]))
+    pairs = zip(*np.triu_indices(P))
+    variances = sum((1 + int(i < j)) * columns[i] * columns[j] * twice[i, j] for i, j in pairs)
     variances = jnp.maximum(variances, 0).reshape(-1, m, R).swapaxes(0, 1).reshape(m, -1)
-    means = jnp.reshape(means, (-1, len(outputs), m, R)).transpose(2, 0, 3, 1)
-    return means.reshape(*variances.shape, -1), variances
+    return jnp.reshape(means, (-1, k, m, R)).transpose(2, 0, 3, 1).reshape(m, -1, k), variances
 
 
-def _monomials(linear: Array) -> tuple[Array, np.ndarray]:
-    """`(m, P, J)` features of `(m, p, J)` offsets, and the degree of each."""
-    m, p, J = linear.shape
-    pairs = zip(*np.triu_indices(min(p, _QUADRATIC_AXES)))
-    squares = [(linear[:, i] * linear[:, j])[:, None] for i, j in pairs]
-    features = jnp.concatenate([jnp.ones((m, 1, J)), linear, *squares], 1)
-    return features, np.repeat([0, 1, 2], [1, p, len(squares)])
+def _exponents(p: int) -> np.ndarray:
+    """`(P, p)`: the power of each offset in each term, by rising degree."""
+    linear, (i, j) = np.eye(p, dtype=int), np.triu_indices(min(p, _QUADRATIC_AXES))
+    return np.vstack([np.zeros((1, p), int), linear, linear[i] + linear[j]])
+
+
+def _monomials(values: Array, exponents: np.ndarray) -> Array:
+    """`(m, Q, J)` products of `(m, p, J)` values. Selecting vectorises; stacking would not."""
+    product = jnp.ones((len(values), len(exponents), values.shape[2]))
+    for axis, powers in enumerate(exponents.T):
+        for power in range(powers.max(initial=0)):
+            product *= jnp.where(powers[:, None] > power, values[:, axis, None], 1)
+    return product
 
 
 def _first_columns(gram: Array) -> Array:

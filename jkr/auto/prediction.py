@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _inputs
+from jkr import _devices, _inputs
 from jkr._arrays import is_traced, require, scalar, xp
 from jkr._engine.batching import in_turn
 from jkr._jax import compiled_keeping, finite_rows
@@ -92,7 +92,7 @@ def _predict(
 ) -> tuple[Prediction, tuple[Array, Array]]:
     schema = _checked(model).schema
     assert schema is not None
-    mesh = _inputs.mesh(mesh)
+    mesh = _devices.checked(mesh)
     array, unseen = columns.read_queries(queries, schema)
     batch, rounded = (
         _inputs.batch_shape(array.shape, schema.point, "n"),
@@ -138,7 +138,7 @@ def _predict_points(
     rounded: ArrayLike,
     level: Array,
     *,
-    mesh: Mesh | None,
+    mesh: Mesh | None = None,
 ) -> tuple[Prediction, tuple[Array, Array]]:
     prediction, size = in_turn(models.predict)(model, points, rounded)
     multiple = model.ends.outputs(jnp.where(level < 1, model.errors.quantile(level), jnp.nan))

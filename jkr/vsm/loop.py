@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jkr import _devices
 from jkr._engine.leaving import mix
 
 
@@ -82,6 +83,10 @@ def train(
         )
         return ((place + mix(place // present + seed) % present) % present).astype(jnp.int32)
 
+    def report(first: Array, step: Array, value: Array) -> None:
+        if first and callback is not None:
+            callback(Progress(int(step), plan.steps, float(value)))
+
     def one_step(state: _State) -> _State:
         drawn = watched[:0] if whole else draw(state.step)
         if len(drawn) > n:  # cheaper to search for each row once
@@ -97,7 +102,7 @@ def train(
 
         def update(carry: tuple[Any, Any], i: Array) -> tuple[tuple[Any, Any], Array]:
             def objective(params: Any) -> Array:
-                return loss(params, *(leaf[i % len(leaf)] for leaf in batches))
+                return loss(_devices.in_step(params), *(leaf[i % len(leaf)] for leaf in batches))
 
             value, grad = jax.value_and_grad(objective)(carry[0])
             grad = jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), grad)
@@ -118,8 +123,7 @@ def train(
         else:
             value, best, idle = values.mean(), moved, state.idle
         if callback is not None:
-            report = lambda step, value: callback(Progress(int(step), plan.steps, float(value)))  # noqa: E731
-            jax.debug.callback(report, state.step + 1, value)
+            jax.debug.callback(report, _devices.is_first(), state.step + 1, value)
         return _State(
             state.step + 1, moved, inner, best, state.losses.at[state.step].set(value), idle
         )

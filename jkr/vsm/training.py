@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _inputs
+from jkr import _devices, _inputs
 from jkr._arrays import count, scalar
 from jkr._data import Data
 from jkr._engine.leaving import LeftOut, in_shuffled_order, tuning_labels
@@ -82,7 +82,7 @@ def fit(
         k=count(num_neighbors, "num_neighbors"),
         plan=_PLAN._replace(steps=count(steps, "steps")),
         callback=callback,
-        mesh=_inputs.mesh(mesh),
+        mesh=_devices.checked(mesh),
     )
 
 
