@@ -5,7 +5,7 @@ VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
 GROUPS := demo dev peers
 
-.PHONY: demo test lint format benchmark lock clean
+.PHONY: demo test lint format benchmark accelerator lock clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,14 @@ format: $(VENV)/dev.installed
 # make benchmark SHARED=<the benchmark data folder> [SUITES="speed rules"]
 benchmark: $(VENV)/peers.installed
 	$(BIN)/python -m benchmarks $(if $(SHARED),--shared "$(SHARED)") $(SUITES)
+
+# Uses the active environment, since only its owner knows which JAX suits the hardware.
+accelerator:
+	$(PYTHON) -m pip install --quiet 'pip>=25.1'
+	$(PYTHON) -m pip install --quiet --group dev --group peers --editable .
+	$(PYTHON) -c 'import jax; print(jax.devices())'
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) -m pytest $(ARGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) -m benchmarks speed
 
 # Moves every pin to the newest release that each Python can have.
 lock: | $(BIN)/uv

@@ -11,9 +11,11 @@ def keops(X, y, queries, h):
     rows, asked = (np.float32(points / (h * np.sqrt(2))) for points in (X, queries))
     columns = np.float32(np.c_[y, np.ones(len(y))])
 
+    backend = "GPU" if jax.default_backend() == "gpu" else "CPU"
+
     def call():
         squared = LazyTensor(asked[:, None]).sqdist(LazyTensor(rows[None]))
-        sums = ((-squared).exp() * LazyTensor(columns[None])).sum(axis=1, backend="CPU")
+        sums = ((-squared).exp() * LazyTensor(columns[None])).sum(axis=1, backend=backend)
         return sums[:, 0] / sums[:, 1]
 
     return call

@@ -12,10 +12,13 @@ import pytest
 import jkr
 
 
+SCRIPT = Path(__file__).with_name("sharded.py")
+
+
 def start(devices, *arguments):
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     settings["PYTHONPATH"] = str(Path(jkr.__file__).parents[1])
-    command = [sys.executable, Path(__file__).with_name("sharded.py"), *map(str, arguments)]
+    command = [sys.executable, *map(str, arguments)]
     return subprocess.Popen(command, env=os.environ | settings)
 
 
@@ -29,13 +32,13 @@ def finish(*processes):
 
 @pytest.mark.parametrize("check", ["queries", "shares", "training"])
 def test_four_devices(check):
-    finish(start(4, check))
+    finish(start(4, SCRIPT, check))
 
 
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    finish(*(start(1, "hosts", port, rank) for rank in range(2)))
+    finish(*(start(1, SCRIPT, "hosts", port, rank) for rank in range(2)))
 
 
 def test_a_wrong_mesh_is_named():

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jkr import _devices, _inputs
 from jkr._arrays import is_traced, require, scalar, xp
 from jkr._engine.batching import in_turn
-from jkr._jax import compiled_keeping, finite_rows
+from jkr._jax import compiled_keeping, finite_rows, on_cpu
 from jkr.auto import columns
 from jkr.auto import model as models
 from jkr.auto.model import Model, Prediction
@@ -112,7 +112,7 @@ def _predict(
     else:
         if m == 0:
             points, unseen = np.asarray(model.ends.X)[:1], np.zeros(1, bool)
-        if len(model.geometry.sites.points) > 2**15:  # each call builds an index
+        if len(model.geometry.sites.points) > 2**15 or not on_cpu():  # an index or a GPU to fill
             chunks = (*chunks, 4096)
         devices = 1 if mesh is None else mesh.size
         size = devices * max([chunks[0], *(size for size in chunks if size * devices <= 2 * m)])
