@@ -3,15 +3,23 @@ PYTHON ?= python3
 VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
-GROUPS := demo dev peers
+GROUPS := demo dev docs peers
 
-.PHONY: demo test lint format benchmark accelerator lock clean
+.PHONY: demo test docs notebooks lint format benchmark accelerator lock clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev.installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+docs: $(VENV)/docs.installed
+	$(BIN)/mkdocs build
+	$(BIN)/cffconvert --validate
+
+# make notebooks ARGS=--save stores the new outputs.
+notebooks: $(VENV)/docs.installed
+	$(BIN)/python notebooks/run.py $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -41,7 +49,7 @@ lock: | $(BIN)/uv
 		--upgrade --no-header --no-annotate --quiet --output-file requirements.lock
 
 clean:
-	rm -rf .venv-* build dist demo.png
+	rm -rf .venv-* build dist site demo.png
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \

@@ -4,10 +4,13 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import matplotlib
 import numpy as np
 import pytest
 
 import jkr
+
+matplotlib.use("agg")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,7 +1,6 @@
 """A million rows, and ten thousand small fits. Each fit runs in a fresh process, for its memory."""
 
 import runpy
-import time
 from functools import partial
 
 import numpy as np
@@ -27,7 +26,7 @@ def run(options):
     )
     report.table(
         f"{curves:,} chirps of {POINTS} points",
-        ["method", "first, s", "MSE", "peak RSS, MB"],
+        ["method", "first, s", "warm, s", "MSE", "peak RSS, MB"],
         (
             [name, *memory.in_fresh_process(_chirps, name, curves)]
             for name in ("adaptive", "global", "kernelsmooth")
@@ -66,15 +65,16 @@ def _chirps(name, curves):
     rng = np.random.default_rng(0)
     x, rates = rng.uniform(size=(curves, POINTS)), rng.uniform(1, 3, (curves, 1))
     y = np.sin(rates / (x + 0.1)) + 0.1 * rng.normal(size=x.shape)
-    start = time.perf_counter()
-    if name == "kernelsmooth":
-        found = [
-            LocalLinearRegression().fit(a[:, None], b).predict(GRID[:, None]) for a, b in zip(x, y)
-        ]
-    else:
-        found = jax.vmap(lambda a, b: jkr.predict(jkr.fit(a, b, method=name), GRID).mean)(x, y)
-    errors = np.asarray(found) - np.sin(rates / (GRID + 0.1))
-    return time.perf_counter() - start, float(np.mean(errors**2))
+
+    def ours():
+        return jax.vmap(lambda a, b: jkr.predict(jkr.fit(a, b, method=name), GRID).mean)(x, y)
+
+    def theirs():
+        models = (LocalLinearRegression().fit(a[:, None], b) for a, b in zip(x, y))
+        return np.array([model.predict(GRID[:, None]) for model in models])
+
+    first, warm, found = report.race({name: theirs if name == "kernelsmooth" else ours}, 1)[name]
+    return first, warm, float(np.mean((found - np.sin(rates / (GRID + 0.1))) ** 2))
 
 
 def _searches(n, m, d, repeats):

@@ -1,4 +1,7 @@
-"""Kernel regression in JAX that tunes itself."""
+"""Kernel regression in JAX that tunes itself. Start with `fit` and `predict`."""
+
+import importlib
+from types import ModuleType
 
 from jkr import kernels, metrics, rules, vsm
 from jkr.auto.api import fit, fit_classifier
@@ -47,3 +50,10 @@ __all__ = [
     "smoother_weights",
     "vsm",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The adapters need extras, so they load on first use."""
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f"jkr.{name}")
+    raise AttributeError(f"module 'jkr' has no attribute {name!r}")

@@ -43,7 +43,7 @@ def calibrate(
         degree=degree,
         inclusive=inclusive,
     )
-    means, masses = estimates.path(data, rows.X, grid, kernel, degree, rows.left_out)
+    means, _, masses = estimates.path(data, rows.X, grid, kernel, degree, rows.left_out)
     means, counts = means.swapaxes(0, 1), lepski.as_counts(data, kernel, masses).T
     size = ratio(1, root(data.average((data.y - data.average(data.y)) ** 2)))
     errors = (((means - rows.y) * size) ** 2).sum(2)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -82,7 +83,9 @@ def _cv_bandwidth(
     if grid is None:
         h, _ = search(data, rows, kernel, degree)
     else:
-        h = _widest_best(grid, _risks(data, rows, jnp.where(grid > 0, grid, 1), kernel, degree))
+        safe = jnp.where(grid > 0, grid, 1)
+        found = estimates.path(data, rows.X, safe, kernel, degree, rows.left_out)
+        h = _widest_best(grid, _risks(data, rows, found.mean))
         h = jnp.where((grid > 0).all(), h, jnp.nan)
     coarseness = _precision.typical(data) / h
     return data.checked(jnp.where(coarseness <= 1, h, jnp.nan)), coarseness
@@ -113,23 +116,31 @@ def scales(data: Data, kernel: Kernel) -> tuple[Array, Array]:
     return jnp.where(high == 0, 1, low), jnp.where(high == 0, 2, high)
 
 
-def search(data: Data, rows: Probes, kernel: Kernel, degree: int) -> tuple[Array, Array]:
-    """The best bandwidth and its risk: two interleaved passes over all scales, then two zooms."""
+def search(
+    data: Data, rows: Probes, kernel: Kernel, degree: int, or_constant: bool = False
+) -> tuple[Array, Array]:
+    """The best bandwidth and degree: two interleaved passes over all scales, then two zooms.
+
+    With `or_constant`, degree 0 competes too, at no further cost.
+    """
     low, high = jnp.log(jnp.stack(scales(data, kernel)))
-    step, place = (high - low) / (2 * _PER_PASS - 1), jnp.arange(_PER_PASS)
+    step, place = (high - low) / (2 * _PER_PASS - 1), np.arange(_PER_PASS)
     around = (place - _PER_PASS // 2 + (place >= _PER_PASS // 2)) / (_PER_PASS // 2 + 1)
 
     def one_pass(best: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], None]:
         zoom = best[0] * jnp.exp(step * around / jnp.where(i == 2, 1, _PER_PASS // 2 + 1))
         grid = jnp.where(i < 2, jnp.exp(low + step * (2 * place + i)), zoom)
-        risks = jnp.append(_risks(data, rows, grid, kernel, degree), best[1])
-        return (_widest_best(jnp.append(grid, best[0]), risks), risks.min()), None
+        found = estimates.path(data, rows.X, grid, kernel, degree, rows.left_out)
+        fits = [found.constant, found.mean] if or_constant else [found.mean]
+        risks = jnp.vstack([jnp.stack([_risks(data, rows, each) for each in fits], 1), best[1]])
+        return (_widest_best(jnp.append(grid, best[0]), risks.min(1)), risks.min(0)), None
 
-    return lax.scan(one_pass, (jnp.exp(high), jnp.asarray(jnp.inf, high.dtype)), jnp.arange(4))[0]
+    start = jnp.exp(high), jnp.full(1 + or_constant, jnp.inf, high.dtype)
+    h, risks = lax.scan(one_pass, start, jnp.arange(4))[0]
+    return h, jnp.where(risks[0] <= risks[-1], 0 if or_constant else degree, degree)
 
 
-def _risks(data: Data, rows: Probes, grid: Array, kernel: Kernel, degree: int) -> Array:
-    means, _ = estimates.path(data, rows.X, grid, kernel, degree, rows.left_out)
+def _risks(data: Data, rows: Probes, means: Array) -> Array:
     size = ratio(1, jnp.abs(data.y).max(initial=0))  # or tiny outputs would underflow when squared
     return rows.risk((((means - rows.y[:, None]) * size) ** 2).sum(2).T)
 

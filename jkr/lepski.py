@@ -52,6 +52,10 @@ class Rule:
     degree: int = static(default=0)
     inclusive: bool = static(default=False)
 
+    def half_width(self, sigma_hat: ArrayLike) -> Array:
+        """√(2σ̂ₕ), with a last axis for the outputs."""
+        return jnp.sqrt(2 * sigma_hat)[..., None] * self.output_scales
+
 
 class Selection(NamedTuple):
     """The procedure's choice at each query.
@@ -140,8 +144,7 @@ class Intersection(NamedTuple):
         self, rule: Rule, mean: Array, variance: Array, admissible: Array
     ) -> tuple["Intersection", Array]:
         """Takes in the next wider Dₕ, and says whether its h qualifies for ĥ."""
-        half_width = jnp.sqrt(2 * variance)[..., None] * rule.output_scales
-        half_width = jnp.where(admissible[..., None], half_width, jnp.inf)
+        half_width = jnp.where(admissible[..., None], rule.half_width(variance), jnp.inf)
         met = Intersection(
             jnp.maximum(self.low, mean - half_width), jnp.minimum(self.high, mean + half_width)
         )
@@ -167,7 +170,7 @@ def _bounds(
         sums[1.0] = masses
     rows = dataclasses.replace(data, y=data.y[:, :0])
     for radius in sorted({rule.variance_radius, rule.count_radius} - set(sums)):
-        sums[radius] = estimates.path(rows, points, radius * rule.bandwidths, kernel, 0)[1]
+        sums[radius] = estimates.path(rows, points, radius * rule.bandwidths, kernel, 0).mass
     variance = ratio(rule.variance, as_counts(data, kernel, sums[rule.variance_radius]), jnp.inf)
     count = as_counts(data, kernel, sums[rule.count_radius])
     allowed = (rule.bandwidths >= rule.narrowest) & (count > 0) & (count >= rule.least_count)
@@ -220,7 +223,7 @@ class Choice(NamedTuple):
 
 
 def choose(data: Data, points: Array, rule: Rule, left_out: LeftOut | None = None) -> Choice:
-    means, masses = estimates.path(
+    means, _, masses = estimates.path(
         data, points, rule.bandwidths, rule.kernel, rule.degree, left_out
     )
     variances, admissible = _bounds(data, points, rule, masses)

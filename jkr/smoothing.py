@@ -277,7 +277,7 @@ def _kernel_path(
 ) -> tuple[Array, Array]:
     data = data.cleaned()
     queries, h = queries.cleaned(data), jnp.where(bandwidths > 0, bandwidths, 1)
-    means, masses = estimates.path(data, queries.points, h, kernel, degree)
+    means, _, masses = estimates.path(data, queries.points, h, kernel, degree)
     coarseness, worst = _precision.judge(data, queries, h, (masses == 0) & (not kernel.in_logs))
     means = nan_unless((bandwidths > 0) & (coarseness <= 1), data.outputs(means + data.level))
     return queries.batched(queries.checked(data, means)), worst

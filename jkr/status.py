@@ -12,8 +12,8 @@ class Status(enum.IntFlag):
 
     Example:
         >>> fit = jkr.local_fit([0, 1], [3, 5], [0.0, 9.0], 0.5, kernel=jkr.kernels.box)
-        >>> [jkr.Status(int(bits)).name for bits in fit.status]
-        [None, 'EMPTY_BALL']
+        >>> print(fit.status, jkr.Status(int(fit.status[1])).name)
+        [0 1] EMPTY_BALL
     """
 
     EMPTY_BALL = 1

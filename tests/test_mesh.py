@@ -11,7 +11,6 @@ import pytest
 
 import jkr
 
-
 SCRIPT = Path(__file__).with_name("sharded.py")
 
 

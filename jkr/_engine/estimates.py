@@ -24,6 +24,7 @@ class Estimate(NamedTuple):
     """All there is to know at a query. XLA computes only the fields that a caller keeps."""
 
     mean: Array  # (k,), about `data.level`
+    constant: Array  # (k,): the mean at degree 0, which every degree finds on its way
     slope: Array  # (d, k)
     stderr: Array  # (k,)
     mass: Array
@@ -31,6 +32,14 @@ class Estimate(NamedTuple):
     empty: Array
     variance: Array  # Σ ℓ²/w, with weights that average 1
     smoother: Array  # (n,)
+
+
+class Path(NamedTuple):
+    """The like-named fields of `Estimate`, with leading axes `(m, H)`."""
+
+    mean: Array
+    constant: Array
+    mass: Array  # 0 for an empty ball
 
 
 def estimate(
@@ -73,20 +82,21 @@ def path(
     kernel: Kernel,
     degree: int,
     left_out: LeftOut | None = None,
-) -> tuple[Array, Array]:
-    """The estimates, `(m, H, k)`, and the masses, `(m, H)`. An empty ball has no mass."""
+) -> Path:
+    """The estimates at each query and each of H bandwidths."""
     if kernel.name == "box" and degree == 0:
         sums, everywhere = ball_sums(data, queries, bandwidths, left_out)
         overall = ratio(everywhere[..., 1:], everywhere[..., :1], jnp.nan)
-        return ratio(sums[..., 1:], sums[..., :1], overall), sums[..., 0]
+        mean = ratio(sums[..., 1:], sums[..., :1], overall)
+        return Path(mean, mean, sums[..., 0])
 
     columns, outputs = data.X[0].size, data.y.shape[1]
     by_moments = kernel.name == "gaussian" and degree == 1 and columns * (columns + outputs) <= 12
 
-    def on_query(rows: Data, view: View) -> tuple[Array, Array]:
-        def at(h: Array) -> tuple[Array, Array]:
+    def on_query(rows: Data, view: View) -> Path:
+        def at(h: Array) -> Path:
             result = _at(rows, view, h, kernel, degree)
-            return result.mean, result.mass
+            return Path(result.mean, result.constant, result.mass)
 
         return lax.map(jax.checkpoint(at, prevent_cse=False), bandwidths)
 
@@ -101,16 +111,16 @@ def path(
     )
 
 
-def _lines(bandwidths: Array, data: Data, view: View) -> tuple[Array, Array]:
+def _lines(bandwidths: Array, data: Data, view: View) -> Path:
     """A Gaussian path at degree 1, eight bandwidths to a matmul."""
     offsets, nearest = _offsets(data, view), view.weigh(gaussian, bandwidths.min())[0]
     pivot = ratio(offsets * nearest @ data.weights, nearest @ data.weights)
     solve = line_by_moments(lax.stop_gradient(pivot), data.weights, offsets, data.y.T)
 
-    def at(h: Array) -> tuple[Array, Array]:
+    def at(h: Array) -> Path:
         values, factor = view.weigh(gaussian, h)
-        mean, mass = solve(values)
-        return mean, mass * factor
+        mean, constant, mass = solve(values)
+        return Path(mean, constant, mass * factor)
 
     return map_tiles(jax.vmap(at), bandwidths, 8)
 
@@ -126,8 +136,10 @@ def _at(data: Data, view: View, h: Array, kernel: Kernel, degree: int) -> Estima
     shares = jnp.where(empty, others, values * data.weights) * ratio(1, sums[0], jnp.nan)
     offsets = _offsets(data, view) * ~empty if degree else jnp.zeros((1, 0))
     fit = fit_polynomial(shares, offsets, data.y.T, degree)
+    constant = ratio(sums[1:], sums[0], jnp.nan)
     return Estimate(
-        mean=fit.value if degree else ratio(sums[1:], sums[0], jnp.nan),
+        mean=fit.value if degree else constant,
+        constant=constant,
         slope=jax.vmap(data.metric.slope, 1, 1)(fit.slope) / view.unit if degree else fit.slope,
         stderr=_stderr(data, fit),
         mass=jnp.where(empty, 0, sums[0] * factor),

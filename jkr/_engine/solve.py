@@ -62,8 +62,9 @@ def fit_polynomial(shares: Array, offsets: Array, y: Array, degree: int) -> Poly
 
 def line_by_moments(
     pivot: Array, weights: Array, offsets: Array, y: Array
-) -> Callable[[Array], tuple[Array, Array]]:
-    """Degree 1 for many bandwidths: given a kernel's values, one matmul gives the value and Σ wK.
+) -> Callable[[Array], tuple[Array, Array, Array]]:
+    """Degree 1 for many bandwidths: a function from a kernel's values to the line's value, the mean
+    of y and Σ wK, by one matmul.
 
     Raw moments cancel unless they are taken about a `pivot` that lies among the heaviest rows.
     """
@@ -72,7 +73,7 @@ def line_by_moments(
     pairs = [a * b for a in linear for b in (*linear, *y)]
     products = jnp.stack([weights, *(weights * each for each in (*linear, *y, *pairs))])
 
-    def solve(values: Array) -> tuple[Array, Array]:
+    def solve(values: Array) -> tuple[Array, Array, Array]:
         sums = products @ values
         first, second = jnp.split(ratio(sums[1:], sums[0], jnp.nan), [d + len(y)])
         second, centre = second.reshape(d, -1), first[:d] + pivot
@@ -80,7 +81,8 @@ def line_by_moments(
         varies = jnp.diag(spread) > (256 * eps * centre) ** 2
         scale = varies * ratio(1, root(jnp.where(varies, sizes, 0).max()))
         inverse = _pseudoinverse(scale[:, None] * spread[:, :d] * scale, sizes * scale**2)
-        return first[d:] - (centre * scale) @ inverse @ (scale[:, None] * spread[:, d:]), sums[0]
+        rise = (centre * scale) @ inverse @ (scale[:, None] * spread[:, d:])
+        return first[d:] - rise, first[d:], sums[0]
 
     return solve
 

@@ -4,7 +4,7 @@ The sites are shuffled, so the first n/4, n/16, … of them are random samples. 
 site joins the cell of the nearest such anchor, which needs nothing of the metric but distances.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +79,7 @@ def coarsen(geometry: Geometry, rows: Rows, asked: Asked) -> tuple[Levels | None
     located = levels.locate(geometry, asked.points)
     homes = located if len(located) == len(site) else levels.locate(geometry, points[site], 1)
 
-    def add(folds: Array, level: tuple[Array, Array]) -> tuple[Array, None]:
+    def add(folds: Array, level: tuple[Any, Array]) -> tuple[Array, None]:
         start, cell = level
         shifts = jax.vmap(geometry.main_offsets)(points[cell], points[site, None])[:, 0]
         values = jnp.concatenate([jnp.ones((len(site), 1)), shifts, rows.probes.y], 1)

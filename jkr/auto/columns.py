@@ -38,7 +38,7 @@ class Schema:
 
 def read(X: Any, weights: Any) -> tuple[Any, Schema]:
     """X as numbers. Rows of weight 0 may hold anything."""
-    names, raw = _split(X)
+    names, raw = split_table(X)
     if raw is None:
         array = numeric(X, "X")
         return array, Schema(None, None, array.shape[1:])
@@ -63,7 +63,7 @@ def read_queries(queries: Any, schema: Schema) -> tuple[Any, Any]:
         and queries.ndim == 1
     ):
         queries = queries.to_frame().T.infer_objects()  # one row of a pandas table
-    names, raw = _split(queries, always=schema.columns is not None)
+    names, raw = split_table(queries, always=schema.columns is not None)
     if raw is None:
         return numeric(queries, "queries"), False
     values = [each for each, _ in raw]
@@ -81,7 +81,7 @@ def read_queries(queries: Any, schema: Schema) -> tuple[Any, Any]:
     )
 
 
-def _split(
+def split_table(
     table: Any, always: bool = False
 ) -> tuple[tuple[Any, ...] | None, list[tuple[np.ndarray, bool]] | None]:
     """The names, and each column with whether it was declared categorical; None if numeric."""

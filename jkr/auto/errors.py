@@ -90,9 +90,10 @@ def fit(rows: Rows, asked: Asked, guess: Guess) -> Errors:
 
 def _signs(table: Array, asked: Asked, guess: Guess, own: Array | None = None) -> Array:
     """`(m, k, 4)`: the mean absolute residual close by, farther out and overall; and the doubt."""
-    overall, judges = summed(table.T), (each[:, None, :NEIGHBORS] for each in asked.judges)
+    index, distances = (each[:, None, :NEIGHBORS] for each in asked.judges)
+    overall = summed(table.T)
     overall = ratio(overall[1:], overall[0])
-    near = mixing.around(*judges, reach=_REACHES[:, None])
+    near = mixing.around(index, distances, _REACHES[:, None])
     sums = near.total(table)
     if own is not None:
         sums = near.without(sums, asked.probes.site[:, None], own)

@@ -62,7 +62,7 @@ class Mixture(NamedTuple):
         """Averages the scales' posteriors, given the `(m, scales, C)` losses around each query."""
         posteriors = _likelihoods(totals, self.allowed) * self.priors
         votes = self.votes / summed(posteriors)
-        shares = sum(votes[:, i, None] * posteriors[:, i] for i in range(len(self.votes)))
+        shares = jax.tree.reduce(jnp.add, list((votes[..., None] * posteriors).swapaxes(0, 1)))
         if self.stacked is not None:
             shares = _STACK_SHARE * self.stacked + (1 - _STACK_SHARE) * shares
         mean = summed(shares[:, None] * candidates.mean.swapaxes(1, 2))
@@ -103,7 +103,8 @@ def fit(
     losses = jnp.where(allowed, losses, losses[:, :1])
     local = jnp.ones(len(losses))
     if shares is None:  # a class's variance is 0 in pure regions, and tells nothing of noise
-        finest = Evidence(*jax.tree.map(lambda field: field[:, :1], evidence[:2]), len(losses))
+        near, homes = jax.tree.map(lambda field: field[:, :1], (evidence.around, evidence.homes))
+        finest = Evidence(near, homes, len(losses))
         sums = finest.table(jnp.hstack([counted[:, None], losses]))[1][:, 0]
         local = ratio(sums[:, 1:].min(1), sums[:, 0])
     losses = losses / _noise_levels(local, losses, counted)[:, None]

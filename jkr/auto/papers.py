@@ -54,8 +54,7 @@ def _fit_global(data: Data) -> Global:
     degrees = _degrees(data)
     cost = len(data.X) * (4 + terms(data.X[0].size, degrees[-1])) ** 2
     rows = cross_validation.probes(data, max(512, int(4e9) // cost))
-    h, risks = jnp.array([cross_validation.search(data, rows, gaussian, d) for d in degrees]).T
-    return Global(data, h[jnp.argmin(risks)], jnp.argmin(risks).astype(jnp.int32))
+    return Global(data, *cross_validation.search(data, rows, gaussian, degrees[-1], True))
 
 
 def _degrees(data: Data) -> list[int]:
