@@ -27,6 +27,7 @@ plugins:
       handlers:
         python:
           options:
+            filters: public
             members_order: source
             separate_signature: true
             show_bases: false

@@ -13,6 +13,8 @@ from benchmarks import report
 SUITES = {
     "speed": False,
     "memory": False,
+    "calls": False,
+    "first_calls": False,
     "scale": True,
     "references": True,
     "rules": True,
@@ -31,6 +33,7 @@ def main():
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--shared", type=Path, help="the folder that holds problems.py and data/")
     parser.add_argument("--repeats", type=int, default=5, help="warm calls to time")
+    parser.add_argument("--match", default="", help="a pattern that picks rows of the calls suite")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that it runs")
     options = parser.parse_args()
     suites = options.suites or list(SUITES)

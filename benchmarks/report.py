@@ -63,9 +63,11 @@ def race(jobs, repeats):
 
 def once(job):
     """The seconds that one call takes."""
+    import jax
+
     with chatter_to_stderr():
         start = time.perf_counter()
-        job()
+        jax.block_until_ready(job())
         return time.perf_counter() - start
 
 

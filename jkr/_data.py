@@ -5,7 +5,7 @@ which keeps the other results and their gradients clean, and are turned to NaN a
 """
 
 import dataclasses
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,12 @@ class Data:
             self, X=X, y=y - shift, level=self.level + shift, weights=weights, valid=valid
         )
 
+    def ask(self, points: Array, good: Array | bool = True) -> "Queries":
+        """Queries that are not finite, or not `good`, become a copy of a row."""
+        valid = finite_rows(points) & good
+        points = jnp.where(along(valid, points), points, lax.stop_gradient(self.X[0]))
+        return Queries(points.astype(self.X.dtype), valid)
+
     @property
     def size(self) -> Array:
         """The number of rows of non-zero weight."""
@@ -81,24 +87,12 @@ class Data:
         return values.reshape(*values.shape[:-1], *self.output)
 
 
-@pytree
-class Queries:
-    """Queries with their batch axes flattened."""
+class Queries(NamedTuple):
+    """Flat queries, made safe to compute on."""
 
     points: Array  # (m, *X.shape[1:])
-    batch: tuple[int, ...] = static()
-    valid: Array | bool = True  # (m,)
-
-    def cleaned(self, data: Data, good: Array | bool = True) -> "Queries":
-        """Queries that are not finite, or not `good`, become a copy of a row."""
-        valid = finite_rows(self.points) & good
-        points = jnp.where(along(valid, self.points), self.points, lax.stop_gradient(data.X[0]))
-        return Queries(points.astype(data.X.dtype), self.batch, valid)
+    valid: Array  # (m,)
 
     def checked(self, data: Data, results: T) -> T:
         """Puts NaN in the results that a bad query or bad data touched."""
-        return nan_unless(jnp.asarray(self.valid), data.checked(results))
-
-    def batched(self, results: T) -> T:
-        """Restores the user's batch axes."""
-        return jax.tree.map(lambda leaf: leaf.reshape(self.batch + leaf.shape[1:]), results)
+        return nan_unless(self.valid, data.checked(results))

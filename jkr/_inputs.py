@@ -3,10 +3,12 @@
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
 from jkr._arrays import count, is_traced, missing, numeric, positive, require, to_float, xp
-from jkr._data import Data, Queries
+from jkr._data import Data
+from jkr._padding import Batch, grown
 from jkr.metrics import Custom, Metric, MetricLike, as_metric, euclidean
 
 
@@ -32,28 +34,29 @@ def rows_and_queries(
     weights: Any = None,
     groups: Any = None,
     y_name: str = "y",
-) -> tuple[Data, Queries]:
-    """Training rows and queries, in one dtype and about one origin."""
+) -> tuple[Data, Batch]:
+    """Training rows and queries, in one dtype and about one origin. Concrete queries are padded."""
     names, metric = _names(X), as_metric(metric)
     points, asked = numeric(X, "X"), numeric(by_name(queries, names), "queries")
     if metric.discrete and asked.dtype.kind == "f" and points.dtype.kind != "f":
         points = points.astype(float)
     # Centring rounded queries would hide how coarse they are.
     data = _rows(points, names, y, metric, weights, groups, y_name, centre=is_exact(asked))
-    return data, queries_for(data, asked)
+    batch = queries_for(data, asked)
+    return data, batch if is_traced(batch.points, *jax.tree.leaves(data)) else batch.padded()
 
 
-def queries_for(data: Data, queries: Any) -> Queries:
+def queries_for(data: Data, queries: Any) -> Batch:
     """Flattens the batch axes, and moves the queries to the origin of `data`."""
     array = numeric(queries, "queries")
     batch = batch_shape(array.shape, data.point, len(data.X))
     array = array.reshape(math.prod(batch), *data.X.shape[1:])
     if data.X.dtype.kind != "f":
-        return Queries(_codes(array, "queries"), batch)
+        return Batch(_codes(array, "queries"), batch)
     origin = data.origin if is_traced(data.origin) else np.asarray(data.origin)
     if is_exact(array) and not is_traced(origin):
         array = array.astype(np.float64, copy=False)
-    return Queries(to_float(array - origin), batch)
+    return Batch(to_float(array - origin), batch)
 
 
 def by_name(queries: Any, names: list[Any] | tuple[Any, ...] | None) -> Any:
@@ -67,15 +70,15 @@ def by_name(queries: Any, names: list[Any] | tuple[Any, ...] | None) -> Any:
     return queries[list(names)]
 
 
-def bandwidth(h: Any, batch: tuple[int, ...]) -> Any:
-    """One bandwidth for each query, flat."""
-    array = positive(h, "h")
+def bandwidth(h: Any, queries: Batch) -> Any:
+    """One bandwidth for each of the flat queries."""
+    array, batch, m = positive(h, "h"), queries.shape, len(queries.points)
     if array.shape not in ((), (1,), batch, (*batch, 1)):
         raise ValueError(
             f"h must be a scalar or have the queries' batch shape {batch}; got {array.shape}. "
             "For a bandwidth in each column, pass metric=jkr.metrics.scaled(1 / h) and h=1"
         )
-    return xp(array).broadcast_to(array.ravel(), (math.prod(batch),))
+    return array.ravel().repeat(m) if array.size == 1 else grown(array.ravel(), m)
 
 
 def grid(values: Any, name: str, *, or_zero: bool = False) -> Any:

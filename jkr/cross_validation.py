@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jkr import _inputs, _precision
+from jkr import _inputs, _padding, _precision
 from jkr._data import Data
 from jkr._engine import estimates, leaving
 from jkr._engine.leaving import LeftOut
@@ -69,7 +69,7 @@ def cv_bandwidth(
     data = _inputs.rows(X, y, metric, weights, groups)
     grid = None if bandwidths is None else _inputs.grid(bandwidths, "bandwidths")
     degree = _inputs.degree(degree, data.metric)
-    h, coarseness = _cv_bandwidth(data, grid, as_kernel(kernel), degree=degree)
+    h, coarseness = _cv_bandwidth(_padding.rows(data), grid, as_kernel(kernel), degree=degree)
     _precision.refuse_if_lost(coarseness)
     return h
 

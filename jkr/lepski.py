@@ -12,11 +12,12 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs, _precision
+from jkr import _devices, _inputs, _padding, _precision
 from jkr._data import Data, Queries
 from jkr._engine import estimates
 from jkr._engine.leaving import LeftOut
 from jkr._jax import compiled, finite_rows, nan_unless, pytree, ratio, static
+from jkr._padding import Batch
 from jkr.kernels import Kernel, box
 from jkr.metrics import Metric
 from jkr.status import flags
@@ -123,12 +124,12 @@ def select_bandwidth(
         >>> bool(chosen.bandwidth[0] > 5 * chosen.bandwidth[1])
         True
     """
-    data, asked = _prepare(X, y, queries, rule, weights)
+    data, asked, rule = _prepare(X, y, queries, rule, weights)
     if jnp.size(rule.output_scales) not in (1, data.y.shape[1]):
         raise ValueError(
             f"rule is for {jnp.size(rule.output_scales)} outputs, but y has {data.output}"
         )
-    return _select(data, asked, rule, mesh=_devices.checked(mesh))
+    return asked.restored(_select(data, asked.points, rule, mesh=_devices.checked(mesh)))
 
 
 class Intersection(NamedTuple):
@@ -180,36 +181,38 @@ def _bounds(
 
 def _prepare(
     X: ArrayLike, y: ArrayLike | None, queries: ArrayLike, rule: Rule, weights: ArrayLike | None
-) -> tuple[Data, Queries]:
+) -> tuple[Data, Batch, Rule]:
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be built by jkr.rules, as in calibrated(X, y); got {rule!r}")
     weights = rule.weights if weights is None else weights
-    return _inputs.rows_and_queries(X, y, queries, rule.metric, weights)
+    data, asked = _inputs.rows_and_queries(X, y, queries, rule.metric, weights)
+    return _padding.rows(data), asked, dataclasses.replace(rule, weights=None)
 
 
-def _cleaned(data: Data, queries: Queries, rule: Rule) -> tuple[Data, Queries]:
+def _cleaned(data: Data, points: Array, rule: Rule) -> tuple[Data, Queries]:
     data = data.cleaned()
     sound = jnp.isfinite(rule.bandwidths).all() & jnp.isfinite(rule.variance)
-    return dataclasses.replace(data, valid=data.valid & sound), queries.cleaned(data)
+    return dataclasses.replace(data, valid=data.valid & sound), data.ask(points)
 
 
 def _bounds_at(
     X: ArrayLike, queries: ArrayLike, rule: Rule, weights: ArrayLike | None
 ) -> tuple[Array, Array]:
-    results, coarseness = _checked_bounds(*_prepare(X, None, queries, rule, weights), rule)
+    data, asked, rule = _prepare(X, None, queries, rule, weights)
+    results, coarseness = _checked_bounds(data, asked.points, rule)
     _precision.refuse_if_lost(coarseness)
-    return results
+    return asked.restored(results)
 
 
 @compiled
-def _checked_bounds(data: Data, queries: Queries, rule: Rule) -> tuple[tuple[Array, Array], Array]:
-    data, queries = _cleaned(data, queries, rule)
+def _checked_bounds(data: Data, points: Array, rule: Rule) -> tuple[tuple[Array, Array], Array]:
+    data, queries = _cleaned(data, points, rule)
     variance, admissible = _bounds(data, queries.points, rule)
     coarseness, _ = _precision.judge(data, queries, rule.bandwidths, jnp.isinf(variance))
     variance = queries.checked(data, nan_unless(coarseness <= 1, variance))
     # A grid may reach below the spacing of floats; only a grid that is mostly there is refused.
     worst = _precision.typical(data) / rule.bandwidths[len(rule.bandwidths) // 2]
-    return queries.batched((variance, admissible & ~jnp.isnan(variance))), worst
+    return (variance, admissible & ~jnp.isnan(variance)), worst
 
 
 class Choice(NamedTuple):
@@ -240,8 +243,8 @@ def choose(data: Data, points: Array, rule: Rule, left_out: LeftOut | None = Non
 
 
 @compiled
-def _select(data: Data, queries: Queries, rule: Rule, *, mesh: Mesh | None = None) -> Selection:
-    data, queries = _cleaned(data, queries, rule)
+def _select(data: Data, points: Array, rule: Rule, *, mesh: Mesh | None = None) -> Selection:
+    data, queries = _cleaned(data, points, rule)
     choice = choose(data, queries.points, rule)
     empty, mean = (
         (choice.mass == 0) & (not rule.kernel.in_logs),
@@ -255,4 +258,4 @@ def _select(data: Data, queries: Queries, rule: Rule, *, mesh: Mesh | None = Non
         LOW_PRECISION=finite & (_precision.judge(data, queries, choice.bandwidth, empty)[0] > 0.01),
     )
     rest = nan_unless(finite, (choice.bandwidth, choice.sigma_hat))
-    return queries.batched(Selection(data.outputs(mean), *rest, status))
+    return Selection(data.outputs(mean), *rest, status)

@@ -6,9 +6,9 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs
+from jkr import _devices, _inputs, _padding
 from jkr._arrays import count, numeric, require
-from jkr._data import Data, Queries
+from jkr._data import Data
 from jkr._engine.distances import Space
 from jkr._engine.leaving import LeftOut
 from jkr._engine.nearest import nearest
@@ -51,23 +51,29 @@ def nearest_neighbors(
     data, asked = _inputs.rows_and_queries(X, None, queries, metric, weights)
     own = None if leave_out is None else numeric(leave_out, "leave_out")
     if own is not None:
-        if own.shape != asked.batch or own.dtype.kind not in "iu":
+        if own.shape != asked.shape or own.dtype.kind not in "iu":
             raise ValueError(
-                f"leave_out must be integers of shape {asked.batch}; got {own.dtype} {own.shape}"
+                f"leave_out must be integers of shape {asked.shape}; got {own.dtype} {own.shape}"
             )
         require((own >= 0) & (own < len(data.X)), own, "leave_out", "must be an index of X")
-    return _nearest_neighbors(
-        data, asked, own, k=count(num_neighbors, "num_neighbors"), mesh=_devices.checked(mesh)
+        own = _padding.grown(own.ravel(), len(asked.points))
+    found = _nearest_neighbors(
+        _padding.rows(data),
+        asked.points,
+        own,
+        k=count(num_neighbors, "num_neighbors"),
+        mesh=_devices.checked(mesh),
     )
+    return asked.restored(found)
 
 
 @compiled
 def _nearest_neighbors(
-    data: Data, queries: Queries, own: Array | None, *, k: int, mesh: Mesh | None = None
+    data: Data, points: Array, own: Array | None, *, k: int, mesh: Mesh | None = None
 ) -> tuple[Array, Array]:
     data = data.cleaned()
-    queries = queries.cleaned(data)
-    left_out = None if own is None else LeftOut(jnp.arange(len(data.X))[None], own.reshape(-1, 1))
+    queries = data.ask(points)
+    left_out = None if own is None else LeftOut(jnp.arange(len(data.X))[None], own[:, None])
     index = nearest(data, queries.points, k, left_out)
     space = Space(data.X, data.metric)
 
@@ -82,4 +88,4 @@ def _nearest_neighbors(
     distances = queries.checked(
         data, map_queries(measure, queries.points, index, floats=k * data.X[0].size)
     )
-    return queries.batched((distances, jnp.where(jnp.isnan(distances), -1, index)))
+    return (distances, jnp.where(jnp.isnan(distances), -1, index))

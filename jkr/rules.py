@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jkr import _calibration, _inputs
+from jkr import _calibration, _inputs, _padding
 from jkr._arrays import count, is_traced, require, scalar
 from jkr._data import Data
 from jkr._engine.balls import even_radii
@@ -76,7 +76,7 @@ def theory(
     require(sound, kernel.name, "kernel", "must have K(1) > 0 and K = 0 beyond 1, as box does")
     # Traced weights hide n. The extra bandwidths that padding adds are never admissible.
     n = len(data.X) if is_traced(data.weights) else np.count_nonzero(data.weights)
-    rule = _theory(data, kernel, constants, halvings=math.ceil(math.log2(n)))
+    rule = _theory(_padding.rows(data), kernel, constants, halvings=math.ceil(math.log2(n)))
     return _finished(rule, data, weights, inclusive)
 
 
@@ -101,7 +101,7 @@ def plug_in(
         Array([1., 3., 5.], dtype=float32)
     """
     data = _inputs.rows(X, y, metric, weights)
-    rule = _plug_in(data, as_kernel(kernel), knots=count(knots, "knots"))
+    rule = _plug_in(_padding.rows(data), as_kernel(kernel), knots=count(knots, "knots"))
     return _finished(rule, data, weights, inclusive)
 
 
@@ -142,13 +142,17 @@ def calibrated(
     data = _inputs.rows(X, y, metric, weights, groups)
     degree, knots = _inputs.degree(degree, data.metric), count(knots, "knots", 2)
     rule = _calibration.calibrate(
-        data, as_kernel(kernel), degree=degree, knots=knots, inclusive=bool(inclusive)
+        _padding.rows(data),
+        as_kernel(kernel),
+        degree=degree,
+        knots=knots,
+        inclusive=bool(inclusive),
     )
     return _finished(rule, data, weights, inclusive)
 
 
 def _finished(rule: Rule, data: Data, weights: Any, inclusive: bool) -> Rule:
-    kept = None if weights is None else jnp.asarray(data.weights)
+    kept = None if weights is None else jax.device_put(data.weights)
     return dataclasses.replace(rule, weights=kept, inclusive=bool(inclusive))
 
 

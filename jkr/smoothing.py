@@ -1,5 +1,6 @@
 """The estimate at a given bandwidth. Distances are in the user's units; nothing is rescaled."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -8,11 +9,12 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs, _precision
-from jkr._data import Data, Queries
+from jkr import _devices, _inputs, _padding, _precision
+from jkr._data import Data
 from jkr._engine import balls, estimates, leaving
 from jkr._engine.leaving import LeftOut
 from jkr._jax import compiled, finite_rows, nan_unless
+from jkr._padding import Batch
 from jkr.kernels import Kernel, KernelLike, as_kernel, gaussian
 from jkr.metrics import MetricLike, euclidean
 from jkr.status import flags
@@ -102,8 +104,9 @@ def local_fit(
         Array(2., dtype=float32)
     """
     data, asked = _inputs.rows_and_queries(X, y, queries, metric, weights, groups)
-    h, degree = _inputs.bandwidth(h, asked.batch), _inputs.degree(degree, data.metric)
-    return _local_fit(data, asked, h, as_kernel(kernel), degree=degree)
+    h, degree = _inputs.bandwidth(h, asked), _inputs.degree(degree, data.metric)
+    found = _local_fit(_padding.rows(data), asked.points, h, as_kernel(kernel), degree=degree)
+    return asked.restored(found)
 
 
 def kernel_path(
@@ -125,9 +128,11 @@ def kernel_path(
     """
     data, asked = _inputs.rows_and_queries(X, y, queries, metric, weights)
     grid, degree = _inputs.grid(bandwidths, "bandwidths"), _inputs.degree(degree, data.metric)
-    result, coarseness = _kernel_path(data, asked, grid, as_kernel(kernel), degree=degree)
+    result, coarseness = _kernel_path(
+        _padding.rows(data), asked.points, grid, as_kernel(kernel), degree=degree
+    )
     _precision.refuse_if_lost(coarseness)
-    return result
+    return asked.restored(result)
 
 
 def ball_mass(
@@ -145,9 +150,11 @@ def ball_mass(
         Array([0.25, 0.5 , 1.  ], dtype=float32)
     """
     data, asked = _inputs.rows_and_queries(X, None, queries, metric, weights)
-    result, coarseness = _ball_mass(data, asked, _inputs.grid(radii, "radii", or_zero=True))
+    result, coarseness = _ball_mass(
+        _padding.rows(data), asked.points, _inputs.grid(radii, "radii", or_zero=True)
+    )
     _precision.refuse_if_lost(coarseness)
-    return result
+    return asked.restored(result)
 
 
 def smoother_weights(
@@ -167,13 +174,14 @@ def smoother_weights(
         Array([0.5, 0.5, 0. ], dtype=float32)
     """
     data, asked = _inputs.rows_and_queries(X, None, queries, metric, weights)
-    m, n = len(asked.points), len(data.X)
+    m, n = math.prod(asked.shape), len(data.X)
     if m * n > estimates.MAX_FLOATS:
         raise ValueError(
             f"smoother_weights would return {m:,} × {n:,} numbers; the limit is "
             f"{estimates.MAX_FLOATS:,}. Pass fewer queries at a time, or use kernel_estimate"
         )
-    return _one_field(data, asked, h, kernel, degree, "smoother")
+    found = _one_field(data, asked, h, kernel, degree, "smoother")
+    return _padding.edited(found, lambda each: each[..., :n])
 
 
 def loo_estimate(
@@ -196,13 +204,13 @@ def loo_estimate(
         Array([2., 4., 2.], dtype=float32)
     """
     data = _inputs.rows(X, y, metric, weights, groups)
-    asked = Queries(data.X, (len(data.X),))
+    asked = Batch(_padding.rows(data).X, (len(data.X),))
     return _one_field(data, asked, h, kernel, degree, "mean", leave_out=True)
 
 
 def _one_field(
     data: Data,
-    queries: Queries,
+    asked: Batch,
     h: ArrayLike,
     kernel: KernelLike,
     degree: int,
@@ -210,10 +218,10 @@ def _one_field(
     leave_out: bool = False,
     mesh: Mesh | None = None,
 ) -> Array:
-    h, degree = _inputs.bandwidth(h, queries.batch), _inputs.degree(degree, data.metric)
+    h, degree = _inputs.bandwidth(h, asked), _inputs.degree(degree, data.metric)
     result, coarseness = _field(
-        data,
-        queries,
+        _padding.rows(data),
+        asked.points,
         h,
         as_kernel(kernel),
         degree=degree,
@@ -222,13 +230,13 @@ def _one_field(
         mesh=mesh,
     )
     _precision.refuse_if_lost(coarseness)
-    return result
+    return asked.restored(result)
 
 
 @compiled
 def _field(
     data: Data,
-    queries: Queries,
+    points: Array,
     h: Array,
     kernel: Kernel,
     *,
@@ -238,19 +246,19 @@ def _field(
     mesh: Mesh | None = None,
 ) -> tuple[Array, Array]:
     data = data.cleaned()
-    queries, h = queries.cleaned(data, h > 0), jnp.where(h > 0, h, 1)
+    queries, h = data.ask(points, h > 0), jnp.where(h > 0, h, 1)
     labels = leaving.own_labels(data)
     left_out = LeftOut(labels, labels.T) if leave_out else None
     found = estimates.estimate(data, queries.points, h, kernel, degree, (field, "empty"), left_out)
     result = data.outputs(found[field] + data.level) if field == "mean" else found[field]
     coarseness, worst = _precision.judge(data, queries, h, found["empty"])
-    return queries.batched(queries.checked(data, nan_unless(coarseness <= 1, result))), worst
+    return queries.checked(data, nan_unless(coarseness <= 1, result)), worst
 
 
 @compiled
-def _local_fit(data: Data, queries: Queries, h: Array, kernel: Kernel, *, degree: int) -> LocalFit:
+def _local_fit(data: Data, points: Array, h: Array, kernel: Kernel, *, degree: int) -> LocalFit:
     heaviest, data = data.weights.max(), data.cleaned()
-    queries, h = queries.cleaned(data, h > 0), jnp.where(h > 0, h, 1)
+    queries, h = data.ask(points, h > 0), jnp.where(h > 0, h, 1)
     fields = ("mean", "slope", "stderr", "mass", "effective_neighbors", "empty")
     found = estimates.estimate(data, queries.points, h, kernel, degree, fields)
     found = queries.checked(data, found)
@@ -268,29 +276,29 @@ def _local_fit(data: Data, queries: Queries, h: Array, kernel: Kernel, *, degree
             LOW_PRECISION=finite & (coarseness > 0.01),
         ),
     )
-    return queries.batched(fit)
+    return fit
 
 
 @compiled
 def _kernel_path(
-    data: Data, queries: Queries, bandwidths: Array, kernel: Kernel, *, degree: int
+    data: Data, points: Array, bandwidths: Array, kernel: Kernel, *, degree: int
 ) -> tuple[Array, Array]:
     data = data.cleaned()
-    queries, h = queries.cleaned(data), jnp.where(bandwidths > 0, bandwidths, 1)
+    queries, h = data.ask(points), jnp.where(bandwidths > 0, bandwidths, 1)
     means, _, masses = estimates.path(data, queries.points, h, kernel, degree)
     coarseness, worst = _precision.judge(data, queries, h, (masses == 0) & (not kernel.in_logs))
     means = nan_unless((bandwidths > 0) & (coarseness <= 1), data.outputs(means + data.level))
-    return queries.batched(queries.checked(data, means)), worst
+    return queries.checked(data, means), worst
 
 
 @compiled
-def _ball_mass(data: Data, queries: Queries, radii: Array) -> tuple[Array, Array]:
+def _ball_mass(data: Data, points: Array, radii: Array) -> tuple[Array, Array]:
     data = data.cleaned()
-    queries = queries.cleaned(data)
+    queries = data.ask(points)
     shares = balls.ball_shares(data, queries.points, jnp.nan_to_num(radii))
     # A radius of 0 asks for exact ties, which any spacing can answer.
     coarseness, worst = _precision.judge(
         data, queries, jnp.where(radii > 0, radii, jnp.inf), shares == 0
     )
     shares = nan_unless((radii >= 0) & (coarseness <= 1), shares)
-    return queries.batched(queries.checked(data, shares)), worst
+    return queries.checked(data, shares), worst

@@ -11,8 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs
-from jkr._arrays import is_traced
+from jkr import _devices, _inputs, _padding
 from jkr._data import Data
 from jkr._engine.batching import in_turn
 from jkr._jax import compiled_keeping
@@ -25,6 +24,7 @@ from jkr.vsm.loop import Callback
 
 METHODS = ("adaptive", "lepski", "vsm", "global")
 MOST_COLUMNS = 4096
+_SIZES = (63, 252, 504, 1008, 1512)  # few, since each compiles for seconds; 64 would add a level
 
 
 def fit(
@@ -135,23 +135,12 @@ def _fit(
     # One column has nothing to weigh, and keeps the user's units.
     options = options._replace(given=metric is not None or data.X.shape[1] == 1)
     return _fit_rows(
-        _padded(data), key, schema=schema, options=options, mesh=_devices.checked(mesh)
+        _padding.rows(data, _SIZES, 4),
+        key,
+        schema=schema,
+        options=options,
+        mesh=_devices.checked(mesh),
     )
-
-
-def _padded(data: Data) -> Data:
-    """Concrete rows grow to one of a few sizes, at weight 0, so that a new n rarely compiles."""
-    if is_traced(*jax.tree.leaves(data)):
-        return data
-    n = len(data.X)
-    step = 63 * 2 ** max(0, (n // 63).bit_length() - 3)
-    size = next((size for size in (63, 252, 504, 1008) if n <= size), -(-n // step) * step)
-
-    def pad(rows: Any) -> Any:
-        return np.pad(rows, [(0, size - n)] + [(0, 0)] * (rows.ndim - 1))
-
-    X, y, weights, groups = jax.tree.map(pad, (data.X, data.y, data.weights, data.groups))
-    return dataclasses.replace(data, X=X, y=y, weights=weights, groups=groups)
 
 
 @compiled_keeping(8)

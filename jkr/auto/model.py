@@ -91,7 +91,7 @@ def predict(model: Model, points: Array, rounded: ArrayLike = False) -> tuple[Pr
 
 def _predict(model: Model, points: Array, rounded: ArrayLike) -> tuple[Prediction, Array]:
     ends, geometry, method = model.ends, model.geometry, model.method
-    queries = Queries(points, ()).cleaned(ends)
+    queries = ends.ask(points)
     inside = queries.points
     if isinstance(method, Adaptive) and ends.metric.monotone:
         # Beyond the data it holds the value at their edge, where polynomials would run away.
@@ -112,7 +112,7 @@ def _predict(model: Model, points: Array, rounded: ArrayLike) -> tuple[Predictio
     stderr = model.y_scale * model.errors.stderr(geometry.sites, asked, guess)
     size = model.y_scale * model.errors.size(asked, guess)
     neighbors = ratio(1, guess.variance * model.row_weight)
-    queries = Queries(queries.points, (), queries.valid & (asked.sites.indices[:, 0] != -2))
+    queries = Queries(queries.points, queries.valid & (asked.sites.indices[:, 0] != -2))
     mean, stderr, size, h, neighbors = queries.checked(
         ends, (mean, stderr, size, guess.bandwidth, neighbors)
     )

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jkr import _inputs
+from jkr import _inputs, _padding
 from jkr._arrays import count, numeric, positive, require, scalar, to_float, xp
-from jkr._data import Data, Queries
+from jkr._data import Data
 from jkr._engine.leaving import LeftOut, own_labels
 from jkr._engine.nearest import nearest
 from jkr._engine.tiles import map_queries
@@ -41,7 +41,7 @@ def init(X: ArrayLike, *, r: ArrayLike = 0.6, weights: ArrayLike | None = None) 
         >>> jnp.exp(jkr.vsm.init([[0, 0], [1, 8]]).log_weights).round(2)
         Array([2.  , 0.25], dtype=float32)
     """
-    return _init(_inputs.rows(X, weights=weights), scalar(r, "r"))
+    return _init(_padding.rows(_inputs.rows(X, weights=weights)), scalar(r, "r"))
 
 
 def neighbors(
@@ -60,7 +60,8 @@ def neighbors(
         Array([1, 0, 1], dtype=int32)
     """
     data = _inputs.rows(X, weights=weights, groups=groups)
-    return _neighbors(checked_params(params, data), data, k=count(num_neighbors, "num_neighbors"))
+    params, k = checked_params(params, data), count(num_neighbors, "num_neighbors")
+    return _padding.edited(_neighbors(params, _padding.rows(data), k=k), lambda a: a[: len(data.X)])
 
 
 def loss(
@@ -105,7 +106,8 @@ def loss(
             Params(jnp.log(positive(anchor, "anchor")), jnp.zeros(())), data, "anchor"
         ).log_weights
     stabilizer = scalar(stabilizer, "stabilizer", or_zero=True)
-    return _loss(checked_params(params, data), data, lists, anchor, stabilizer)
+    params, data = checked_params(params, data), _padding.rows(data)
+    return _loss(params, data, _padding.grown(lists, len(data.X)), anchor, stabilizer)
 
 
 def predict(
@@ -127,9 +129,8 @@ def predict(
     data, asked = _inputs.rows_and_queries(
         X, float_targets(targets), queries, euclidean, weights, y_name="targets"
     )
-    return _predict(
-        checked_params(params, data), data, asked, k=count(num_neighbors, "num_neighbors")
-    )
+    params, k = checked_params(params, data), count(num_neighbors, "num_neighbors")
+    return asked.restored(_predict(params, _padding.rows(data), asked.points, k=k))
 
 
 def variable_kernel(squares: Array, weights: Array, log_r: Array) -> tuple[Array, Array]:
@@ -246,8 +247,8 @@ def _loss(
 
 
 @compiled
-def _predict(params: Params, data: Data, queries: Queries, *, k: int) -> Array:
+def _predict(params: Params, data: Data, points: Array, *, k: int) -> Array:
     data = under(params, data)
-    queries = queries.cleaned(data)
+    queries = data.ask(points)
     means = votes(params, data, queries.points, nearest(data, queries.points, k)) + data.level
-    return queries.batched(queries.checked(data, data.outputs(means)))
+    return queries.checked(data, data.outputs(means))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jkr import _inputs
+from jkr import _inputs, _padding
 from jkr._arrays import count, is_traced, scalar
 from jkr._data import Data
 from jkr._engine.leaving import shuffled
@@ -52,12 +52,12 @@ def thin(
         X, model.float_targets(targets), weights=weights, groups=groups, y_name="targets"
     )
     k, confidence = count(num_neighbors, "num_neighbors"), scalar(confidence, "confidence")
-    keep, classes = _thin(model.checked_params(params, data), data, confidence, k=k)
+    keep, classes = _thin(model.checked_params(params, data), _padding.rows(data), confidence, k=k)
     if not is_traced(classes) and not classes:
         raise ValueError(
             "targets must be class probabilities, in rows that sum to 1: thin is for classifiers"
         )
-    return keep
+    return _padding.edited(keep, lambda each: each[: len(data.X)])
 
 
 @compiled

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs
+from jkr import _devices, _inputs, _padding
 from jkr._arrays import count, scalar
 from jkr._data import Data
 from jkr._engine.leaving import LeftOut, in_shuffled_order, tuning_labels
@@ -74,7 +74,7 @@ def fit(
         X, model.float_targets(targets), weights=weights, groups=groups, y_name="targets"
     )
     return fit_rows(
-        data,
+        _padding.rows(data),
         None if params is None else model.checked_params(params, data),
         scalar(stabilizer, "stabilizer", or_zero=True),
         key,

@@ -1,0 +1,70 @@
+"""Plain calls grow their rows and queries to a few sizes, so that new numbers seldom compile.
+
+Traced arrays stay as they are, since the user's own `jit` compiles for each shape anyway.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from jkr._arrays import is_traced, xp
+from jkr._data import Data
+
+T = TypeVar("T")
+
+_QUERIES = (0, 1, 16, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144)
+_ROWS = (32, 128, 256, 512, 768, 1024, 1536)
+
+
+class Batch(NamedTuple):
+    """The user's queries, flat and perhaps padded."""
+
+    points: Any
+    shape: tuple[int, ...]
+
+    def padded(self) -> "Batch":
+        return Batch(grown(self.points, _size(len(self.points), _QUERIES, 8)), self.shape)
+
+    def restored(self, results: T) -> T:
+        """Drops the padding from `(m, …)` arrays, and gives them the user's batch axes."""
+        m = math.prod(self.shape)
+        if self.shape == (len(self.points),):
+            return results
+        return edited(results, lambda leaf: leaf[:m].reshape(self.shape + leaf.shape[1:]))
+
+
+def rows(data: Data, small: tuple[int, ...] = _ROWS, per_octave: int = 8) -> Data:
+    """The rows, with more at weight 0: to the first of the `small` sizes that will do, if any."""
+    if is_traced(*jax.tree.leaves(data)):
+        return data
+    n = len(data.X)
+    size = _size(n, small, per_octave)
+    X, y, weights = (grown(each, size) for each in (data.X, data.y, data.weights))
+    weights = weights * (np.arange(size) < n)
+    groups = None if data.groups is None else grown(data.groups, size)
+    return dataclasses.replace(data, X=X, y=y, weights=weights, groups=groups)
+
+
+def grown(array: Any, size: int) -> Any:
+    """With copies of its last row, which are as safe to compute on as it is."""
+    extra = size - len(array)
+    return xp(array).concatenate([array, array[-1:].repeat(extra, 0)]) if extra else array
+
+
+def edited(results: T, edit: Any) -> T:
+    """Applies `edit` to each array; in NumPy if it can, since JAX would compile even a slice."""
+    leaves = jax.tree.leaves(results)
+    if is_traced(*leaves):
+        return jax.tree.map(edit, results)
+    on_mesh = leaves[0].sharding if leaves[0].sharding.num_devices > 1 else None
+    return jax.device_put(jax.tree.map(lambda leaf: edit(np.asarray(leaf)), results), on_mesh)
+
+
+def _size(n: int, small: tuple[int, ...], per_octave: int) -> int:
+    if n <= small[-1]:
+        return next(size for size in small if n <= size)
+    step = 2 ** (n.bit_length() - 1) // per_octave
+    return n + -n % step
