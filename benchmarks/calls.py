@@ -3,6 +3,7 @@
 import inspect
 import re
 import time
+import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -294,6 +295,7 @@ PEERS = {
 
 
 def run(options):
+    warnings.filterwarnings("ignore", "One or more samples have no neighbors")
     header = ["call", "rows × columns, queries", "first, s", "warm, ms", "against", "ms", "ratio"]
     chosen = (case for case in cases() if re.search(options.match, f"{case[0]} {case[3:]}"))
     report.table("Every call", header, (_row(options, *case) for case in chosen))

@@ -95,34 +95,33 @@ class Embedded(Metric):
         return self.embed(b - a)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _sum_columns(term: Callable[..., Array], *vectors: Array) -> Array:
-    """Σₖ term(aₖ, bₖ, …), unrolled so that XLA fuses it and stores no pairs × columns array."""
+def _fold_columns(join: Callable[..., Array], term: Callable[..., Array], *vectors: Array) -> Array:
+    """Joins term(aₖ, bₖ, …) over k, unrolled so that XLA stores no pairs × columns array."""
 
     def add(total: Array, entries: Any) -> tuple[Array, None]:
-        return total + term(*entries), None
+        return join(total, term(*entries)), None
 
     first = term(*(v[0] for v in vectors))
-    return lax.scan(add, first, [v[1:] for v in vectors], unroll=96)[0]
+    return lax.scan(add, first, [v[1:] for v in vectors], unroll=128)[0]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _sum_columns(term: Callable[..., Array], *vectors: Array) -> Array:
+    return _fold_columns(jnp.add, term, *vectors)
 
 
 @_sum_columns.defjvp
 def _sum_columns_jvp(term: Callable[..., Array], vectors: Any, tangents: Any) -> Any:
-    def total(*vectors: Array) -> Array:
-        # Unrolled, the transpose has a reduction for each column: quick, but slow to compile.
-        return (
-            sum(map(term, *vectors), jnp.zeros(()))
-            if len(vectors[0]) <= 8
-            else term(*vectors).sum()
-        )
-
-    tangent = jax.jvp(total, vectors, tangents)[1]
-    return _sum_columns(term, *vectors), tangent
+    return _sum_columns(term, *vectors), jax.jvp(lambda *v: term(*v).sum(), vectors, tangents)[1]
 
 
+@jax.custom_jvp
 def _gap(a: Array, b: Array) -> Array:
     """|a − b|, with the symmetric gradient 0 at a = b."""
-    return (a - b) * jnp.sign(a - b)
+    return jnp.abs(a - b)
+
+
+_gap.defjvp(lambda at, by: (_gap(*at), (by[0] - by[1]) * jnp.sign(at[0] - at[1])))
 
 
 def _wrap(difference: Array, period: ArrayLike) -> Array:
@@ -180,7 +179,7 @@ class Manhattan(Metric):
 @pytree
 class Chebyshev(Metric):
     def distance(self, a: Array, b: Array) -> Array:
-        return _gap(a, b).max()
+        return _fold_columns(jnp.maximum, _gap, a, b) if a.size <= 128 else _gap(a, b).max()
 
 
 @pytree
@@ -241,8 +240,12 @@ class Cosine(Metric):
 
     def distance(self, a: Array, b: Array) -> Array:
         # Half the squared chord equals 1 − cos, and does not cancel at small angles.
-        a, b = a / jnp.abs(a).max(), b / jnp.abs(b).max()
-        return euclidean.squared(a / jnp.linalg.norm(a), b / jnp.linalg.norm(b)) / 2
+        return euclidean.squared(self.direction(a), self.direction(b)) / 2
+
+    @staticmethod
+    def direction(point: Array) -> Array:
+        point = point / jnp.abs(point).max()
+        return point / jnp.linalg.norm(point)
 
     def check(self, points: Any, name: str) -> None:
         require((points != 0).any(1), points, name, "must have no zero row under cosine")
@@ -258,7 +261,9 @@ class Hamming(Metric):
     def distance(self, a: Array, b: Array) -> Array:
         # A table, since XLA may divide by multiplying, and 3/10 must equal a radius of 0.3.
         shares = jnp.asarray(np.arange(a.size + 1) / a.size)
-        return shares[(a != b).sum()]
+        return shares.at[_fold_columns(jnp.add, lambda a, b: (a != b).astype(jnp.int32), a, b)].get(
+            mode="clip", wrap_negative_indices=False
+        )
 
 
 @pytree

@@ -94,7 +94,7 @@ def _by_arithmetic(distances: Array, radii: Array, step: Array) -> Array:
 
 def _by_search(distances: Array, radii: Array) -> Array:
     """How many of the ascending radii each distance exceeds."""
-    if len(radii) <= 16:
+    if len(radii) <= 64:
         return jnp.asarray(sum((distances > radius).astype(jnp.int32) for radius in radii))
 
     def exceeds(index: Array) -> Array:

@@ -1,6 +1,8 @@
 """Distances from a tile of queries to every row: by differences, or by one matmul."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jkr._engine.tiles import map_tiles, tile_size
 from jkr._jax import root
-from jkr.metrics import Embedded, Euclidean, Metric, Periodic
+from jkr.metrics import Embedded, Euclidean, Linear, Metric, Periodic
 
 
 class Distances(NamedTuple):
@@ -27,8 +29,8 @@ class Space:
         self.X, self.metric = X, metric
         # Dividing by a power of two is exact, and keeps squares in range in any units.
         self.unit = _typical_power_of_two(X) if isinstance(metric, Euclidean) else jnp.ones(())
-        # What `exact` holds for a query. Its forward pass fuses over columns; a gradient cannot.
-        self.floats = max(len(X), X.size // 8)
+        # What `exact` holds for a query. It fuses over columns, but most of its gradients cannot.
+        self.floats = len(X) if isinstance(metric, Embedded) else max(len(X), X.size // 8)
         self.has_matmul = isinstance(metric, Embedded) and X.shape[1] > 2
         self._columns = jnp.moveaxis(self._in_units(X), 0, -1)
         if isinstance(metric, Embedded):
@@ -36,21 +38,32 @@ class Space:
             rows = self._embedded(X)
             norms = (rows**2).sum(1, keepdims=True)
             self._largest, norms = norms.max(), norms + jnp.reshape(penalty, (-1, 1))
-            self._factor = jnp.concatenate([-2 * rows, norms, jnp.ones_like(norms)], 1).T
+            self._right = jnp.concatenate([-2 * rows, norms, jnp.ones_like(norms)], 1).T
 
     def exact(self, queries: Array) -> Distances:
         """(tile, n) distances, each as accurate as the metric's own formula."""
-        from_squares = isinstance(self.metric, (Embedded, Periodic))
-        formula = self.metric.squared if from_squares else self.metric.distance
-        pairwise = jax.vmap(jax.vmap(formula, (None, -1)), (0, None))
-
-        def on_tile(tile: Array) -> Array:
-            return pairwise(self._in_units(tile), self._columns)
-
-        values = map_tiles(on_tile, queries, tile_size(self.floats))
-        if from_squares:
-            return Distances(root(values) * self.unit, values)
+        if isinstance(self.metric, Embedded):
+            return self._from_squares(self._by_differences, queries)
+        if isinstance(self.metric, Periodic):
+            squares = self._by_differences(queries)
+            return Distances(root(squares), squares)
+        values = self._by_differences(queries)
         return Distances(values, values**2)
+
+    def _by_differences(self, queries: Array) -> Array:
+        metric, columns, floats = self.metric, self._columns, self.floats
+        if isinstance(metric, Embedded):
+            metric, columns = lax.stop_gradient((metric, columns))
+            floats = self.X.size if isinstance(metric, Linear) else floats
+        formula = metric.squared if isinstance(metric, (Embedded, Periodic)) else metric.distance
+        pairwise = jax.vmap(jax.vmap(formula, (None, -1)), (0, None))
+        return map_tiles(lambda t: pairwise(self._in_units(t), columns), queries, tile_size(floats))
+
+    def _from_squares(self, find: Callable[[Array], Array], queries: Array) -> Distances:
+        """However the squares are found, their derivative is that of `by_matmul`."""
+        found = lax.stop_gradient(find(lax.stop_gradient(queries)))
+        squares = _as_product(found, self._left(queries), self._right)
+        return Distances(root(squares) * self.unit, squares)
 
     def between(self, query: Array, points: Array) -> Array:
         """Exact distances from one query to a few points."""
@@ -70,9 +83,12 @@ class Space:
 
     def by_matmul(self, queries: Array) -> Array:
         """(tile, n) of (ρ/unit)² as |q|² + |x|² − 2q·x, which is wrong by about `rounding`."""
+        return self._left(queries) @ self._right
+
+    def _left(self, queries: Array) -> Array:
         points = self._embedded(queries)
         norms = (points**2).sum(1, keepdims=True)
-        return jnp.concatenate([points, jnp.ones_like(norms), norms], 1) @ self._factor
+        return jnp.concatenate([points, jnp.ones_like(norms), norms], 1)
 
     def rounding(self, queries: Array) -> Array:
         """(tile,) the size of `by_matmul`'s error at rows near each query."""
@@ -84,9 +100,9 @@ class Space:
         if not self.has_matmul:
             return self.exact(queries)
         accurate = (self.rounding(queries) <= tolerance).all() & self.in_range(queries)
-        branches = (self.by_matmul, lambda tile: self.exact(tile).squared)
-        squared = lax.cond(accurate, *map(jax.checkpoint, branches), queries)
-        return Distances(root(squared) * self.unit, squared)
+        left, right = lax.stop_gradient((self._left(queries), self._right))
+        either = functools.partial(lax.cond, accurate, lambda _: left @ right, self._by_differences)
+        return self._from_squares(either, queries)
 
     def _in_units(self, points: Array) -> Array:
         return points * (1 / self.unit) if isinstance(self.metric, Euclidean) else points
@@ -94,6 +110,22 @@ class Space:
     def _embedded(self, points: Array) -> Array:
         assert isinstance(self.metric, Embedded)
         return self.metric.embed(self._in_units(points - self._centre))
+
+
+@jax.custom_jvp
+def _as_product(value: Array, left: Array, right: Array) -> Array:
+    """`value`, which equals `left @ right` but for rounding, with that product's derivative."""
+    return value
+
+
+@_as_product.defjvp
+def _as_product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # A far point's norm may overflow. Its partner is a constant 1, so any finite number will do.
+    left, right = (jnp.nan_to_num(each) for each in primals[1:])
+    product = functools.partial(jnp.matmul, precision="highest")
+    return _as_product(*primals), product(tangents[1], right) + product(
+        lax.optimization_barrier(left.T).T, tangents[2]
+    )
 
 
 def _typical_power_of_two(X: Array) -> Array:

@@ -12,7 +12,8 @@ from jkr._engine.balls import ball_sums
 from jkr._engine.leaving import LeftOut
 from jkr._engine.pairs import View, over_pairs
 from jkr._engine.solve import Polynomial, fit_polynomial, line_by_moments, terms
-from jkr._engine.tiles import map_tiles
+from jkr._engine.tiles import kept, map_tiles, recomputed
+from jkr._engine.weighing import total
 from jkr._jax import ratio, root
 from jkr.kernels import Kernel, gaussian
 from jkr.metrics import Linear
@@ -98,7 +99,7 @@ def path(
             result = _at(rows, view, h, kernel, degree)
             return Path(result.mean, result.constant, result.mass)
 
-        return lax.map(jax.checkpoint(at, prevent_cse=False), bandwidths)
+        return lax.map(recomputed(at), bandwidths)
 
     return over_pairs(
         functools.partial(_lines, bandwidths) if by_moments else on_query,
@@ -127,7 +128,7 @@ def _lines(bandwidths: Array, data: Data, view: View) -> Path:
 
 def _at(data: Data, view: View, h: Array, kernel: Kernel, degree: int) -> Estimate:
     values, factor = view.weigh(kernel, h)
-    sums = values @ data.weighted()
+    sums = kept(total(values, data.weighted()))
     empty = sums[0] == 0
     # An empty ball takes every row alike: the mean of y, with no slope.
     others = data.weights if view.usable is None else data.weights * view.usable

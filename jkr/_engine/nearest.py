@@ -16,8 +16,8 @@ from jkr._engine.distances import Space
 from jkr._engine.leaving import LeftOut, hidden, shuffled
 from jkr._engine.ranking import block_size, in_order, smallest
 from jkr._engine.tiles import map_tiles, tile_size
-from jkr._jax import on_cpu
-from jkr.metrics import Embedded, Metric
+from jkr._jax import finite_rows, on_cpu
+from jkr.metrics import Cosine, Embedded, Metric, euclidean
 
 _FAR = 1e37  # the score of a row that must not be found
 
@@ -47,6 +47,13 @@ def search(
     `exact` the matmul is trusted, which is good enough to train on.
     """
     X, metric, queries = lax.stop_gradient((X, metric, queries))
+    if isinstance(
+        metric, Cosine
+    ):  # directions rank alike under both metrics, and a matmul is quick
+        X, queries = (jax.vmap(metric.direction)(each) for each in (X, queries))
+        sound = finite_rows(queries) & jnp.isfinite(X).all()
+        found = search(X, present, euclidean, jnp.nan_to_num(queries), k, left_out, exact=exact)
+        return jnp.where(sound[:, None], found, -2)
 
     def on_device(share: tuple[Array, Array | None]) -> Array:
         queries, labels = share
@@ -78,9 +85,9 @@ def _among_all(
     exact: bool,
 ) -> Array:
     by_matmul = isinstance(metric, Embedded) and X.shape[1] > 3
-    wanted = k + max(2, k // 16) if by_matmul and exact else k
+    wanted = k + max(2, k // 16, min(X.shape[1] // 12, 8)) if by_matmul and exact else k
     block = block_size(len(X), wanted)
-    padding = max(-len(X) % block, wanted - len(X))
+    padding = max(-len(X) % block, wanted + 1 - len(X))
     X = jnp.concatenate([X, jnp.repeat(X[:1], padding, 0)])
     penalty = jnp.where(jnp.pad(present, (0, padding)), 0, _FAR)
     space = Space(X, metric, penalty)

@@ -87,7 +87,7 @@ def over_tiles(
 
     def on_device(share: Any) -> Any:
         tiled, reach = share
-        if reach is None or not windows.pays(data, len(reach)):
+        if reach is None or not windows.pays(data, len(reach), width):
             return against(data, row_labels)(tiled)
         return windows.over_windows(against, data, row_labels, tiled[0], reach, tiled)
 

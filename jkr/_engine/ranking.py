@@ -36,5 +36,6 @@ def smallest(scores: Array, k: int, block: int = 1) -> tuple[Array, Array]:
 def in_order(values: Array) -> tuple[Array, Array]:
     """Each row ascending, and the places that its values came from."""
     if values.dtype == jnp.float32:
-        return smallest(values, values.shape[1])
+        # One more column keeps XLA from turning `top_k` into its far slower sort.
+        return smallest(jnp.pad(values, ((0, 0), (0, 1)), constant_values=jnp.inf), values.shape[1])
     return lax.sort_key_val(values, lax.broadcasted_iota(jnp.int32, values.shape, 1))

@@ -5,16 +5,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jkr import _devices
 from jkr._jax import on_cpu
 
 
 def tile_size(floats_per_query: int, least: int = 1) -> int:
-    """How many queries to take at once: 10 MB to stay in a CPU's cache, 512 MB to fill a GPU."""
-    budget = 2_600_000 if on_cpu() else 2**27
+    """How many queries to take at once: 7 MB to stay in a CPU's cache, 512 MB to fill a GPU."""
+    budget = 1_800_000 if on_cpu() else 2**27
     return max(least, budget // max(floats_per_query, 1))
+
+
+def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The backward pass computes `function` again, all but what it `kept`."""
+    policy = jax.checkpoint_policies.save_only_these_names("kept")
+    return jax.checkpoint(function, prevent_cse=False, policy=policy)
+
+
+def kept(array: Array) -> Array:
+    """Marks a few numbers of a query that took a pass over the rows to find."""
+    return checkpoint_name(array, "kept")
 
 
 def map_tiles(on_tile: Callable[[Any], Any], per_query: Any, size: int) -> Any:
@@ -32,15 +44,15 @@ def _on_one_device(on_tile: Callable[[Any], Any], per_query: Any, size: int) -> 
     tiles = -(-m // size)
     size = -(-m // tiles) if m else 1
 
-    def split(leaf: jax.Array) -> jax.Array:
+    def split(leaf: Array) -> Array:
         # Copies of the last query are as safe to compute on as it is.
         padding = jnp.repeat(leaf[-1:], tiles * size - m, axis=0)
         return jnp.concatenate([leaf, padding]).reshape(tiles, size, *leaf.shape[1:])
 
-    def join(leaf: jax.Array) -> jax.Array:
+    def join(leaf: Array) -> Array:
         return leaf.reshape(tiles * size, *leaf.shape[2:])[:m]
 
-    results = lax.map(jax.checkpoint(on_tile, prevent_cse=False), jax.tree.map(split, per_query))
+    results = lax.map(recomputed(on_tile), jax.tree.map(split, per_query))
     return jax.tree.map(join, results)
 
 

@@ -1,13 +1,16 @@
 """Turns one query's distances into kernel values, without underflow."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jkr._engine.distances import Distances
-from jkr._jax import on_cpu
+from jkr._engine.tiles import kept
+from jkr._jax import on_cpu, ratio
 from jkr.kernels import Kernel
 
 # Minimax for (2ᶠ − 1)/f on |f| ≤ 1/2, highest power first; relative error of 2ᶠ under 1e-7.
@@ -15,7 +18,6 @@ _EXP2_POLYNOMIAL = (1.326472727e-3, 9.671513054e-3, 5.550733747e-2, 0.2402224208
 _NEGLIGIBLE = -100.0  # in powers of two; products of smaller values would leave float32's range
 
 
-@jax.custom_jvp
 def _exp2(x: Array) -> Array:
     """2ˣ for x ≤ 0. On a CPU this takes half the time of XLA's, which guards a wider range."""
     if x.dtype != jnp.float32 or not on_cpu():
@@ -30,7 +32,34 @@ def _exp2(x: Array) -> Array:
     return jnp.where(x < _NEGLIGIBLE, 0, lax.bitcast_convert_type(bits, jnp.float32))
 
 
-_exp2.defjvps(lambda tangent, value, _: tangent * value * math.log(2))
+@jax.custom_jvp
+def _decay(excess: Array, rate: Array) -> Array:
+    return _exp2(-excess * rate)
+
+
+@_decay.defjvp
+def _decay_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # Grouped so that the backward pass makes one array for both arguments.
+    (excess, rate), value = primals, _decay(*primals)
+    change = tangents[0] + jnp.where(value > 0, excess, 0) * ratio(tangents[1], rate)
+    return value, change * (value * (-math.log(2) * rate))
+
+
+@jax.custom_jvp
+def total(values: Array, columns: Array) -> Array:
+    """`values @ columns`, for one query's `(n,)` kernel values."""
+    return values @ columns
+
+
+@total.defjvp
+def _total_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (values, columns), product = primals, functools.partial(jnp.matmul, precision="highest")
+    if columns.shape[1] <= 4:  # backward, these fuse with what follows, and a matmul would not
+        first = jnp.stack([(tangents[0] * each).sum() for each in columns.T])
+    else:
+        first = product(tangents[0], columns)
+    # The barrier keeps the backward matmul in the orientation that is quick.
+    return product(values, columns), first + product(lax.optimization_barrier(tangents[1].T), values)
 
 
 def weigh(
@@ -44,7 +73,8 @@ def weigh(
     if kernel.name == "gaussian":
         rate = jnp.minimum((unit / h) ** 2 * (0.5 / math.log(2)), jnp.finfo(h.dtype).max)
         nearest = jnp.nan_to_num(masked(lax.stop_gradient(distances.squared), jnp.inf).min())
-        values = _exp2(masked(nearest - distances.squared, 0) * rate)
+        nearest = kept(nearest)
+        values = _decay(masked(distances.squared - nearest, 0), rate)
         return masked(values, 0), jnp.exp2(-nearest * rate)
     u = distances.plain / h
     if kernel.in_logs:

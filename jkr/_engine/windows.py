@@ -17,17 +17,17 @@ from jax import Array, lax
 from jkr._data import Data
 from jkr._engine.distances import Space
 from jkr._engine.ranking import smallest
-from jkr._engine.tiles import map_queries
+from jkr._engine.tiles import map_queries, recomputed
 from jkr._jax import on_cpu, ratio
 
 # Given rows and their leave-out labels, a function of a tile.
 Against = Callable[[Data, Array | None], Callable[[Any], Any]]
 
 
-def pays(data: Data, m: int) -> bool:
+def pays(data: Data, m: int, width: int) -> bool:
     """Whether skipping can repay the sorts. A group would have to be left out of the far rows."""
     n, suits = len(data.X), data.metric.has_offsets and data.groups is None
-    large = min(n // 8, m) >= 2048 and m * n >= (2**27 if on_cpu() else 2**35)
+    large = min(n // 2, m) >= 2048 and m * n * width >= (2**27 if on_cpu() else 2**35)
     return suits and large and data.X[0].size <= 4
 
 
@@ -78,7 +78,7 @@ def over_windows(
     middles, spans = _balls(data, queries[tiles])
     spans += lax.stop_gradient(reach)[tiles].max(1)
     each = middles, spans, jax.tree.map(lambda leaf: leaf[tiles], tiled)
-    results = lax.map(jax.checkpoint(on_tile, prevent_cse=False), each)
+    results = lax.map(recomputed(on_tile), each)
     place = jnp.zeros(m, jnp.int32).at[tiles.ravel()].set(jnp.arange(tiles.size, dtype=jnp.int32))
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[place], results)
 
