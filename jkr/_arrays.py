@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 
 def is_traced(*arrays: Any) -> bool:
-    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+    return any(isinstance(array, Tracer) for array in arrays)
 
 
 def xp(*arrays: Any) -> ModuleType:
@@ -30,7 +31,7 @@ def numeric(value: Any, name: str) -> Any:
         raise ValueError(f"{name} must be rectangular; pad ragged rows at weight 0") from error
     if array.dtype == object:
         array = _from_objects(array, value, name)
-    if jnp.issubdtype(array.dtype, jnp.floating):
+    if array.dtype.kind == "f" or jnp.issubdtype(array.dtype, jnp.floating):  # as is bfloat16
         return array.astype(np.float32) if array.dtype.itemsize < 4 else array
     if array.dtype.kind not in "biu":
         raise TypeError(f"{name} must hold real numbers; got dtype {array.dtype}")

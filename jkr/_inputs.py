@@ -174,7 +174,11 @@ def _floats(array: Any, weights: Any, name: str, names: Any, centre: bool) -> tu
 
 def _least_shift(array: np.ndarray) -> np.ndarray:
     """The point of each column's range nearest to 0. Subtracting it makes no entry larger."""
-    columns = np.asfortranarray(array)  # NumPy reduces slowly across short rows
+    sample = array[:: 1 + len(array) // 64]
+    if ((sample.min(0) <= 0) & (sample.max(0) >= 0)).all():
+        return np.zeros(array.shape[1:])
+    # NumPy reduces slowly across short rows.
+    columns = np.asfortranarray(array) if array[0].size < 16 else array
     nearest = np.clip(0, np.fmin.reduce(columns, 0), np.fmax.reduce(columns, 0))
     return np.where(np.isfinite(to_float(nearest)), nearest, 0)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast, dataclass_transform
 
 import jax
@@ -54,11 +54,11 @@ def compiled(function: F) -> F:
     return cast(F, jax.jit(precise, static_argnames=names))
 
 
-def compiled_keeping(most: int) -> Callable[[F], F]:
-    """`compiled`, but only the `most` latest shapes keep their machine code.
+def compiled_keeping(most: int, kind: Callable[..., Hashable]) -> Callable[[F], F]:
+    """`compiled`, but only the `most` latest kinds of positional arguments keep their machine code.
 
     On a CPU each of a program's kernels takes memory mappings, of which Linux allows a process some
-    65,000. A fit has so many kernels that twenty shapes would crash the process.
+    65,000. A fit has so many kernels that some dozens of shapes would crash the process.
     """
 
     def decorate(function: F) -> F:
@@ -66,14 +66,14 @@ def compiled_keeping(most: int) -> Callable[[F], F]:
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            leaves, structure = jax.tree.flatten(args)
-            return program_for(structure, *map(np.shape, leaves), *kwargs.items())(*args, **kwargs)
+            return program_for(kind(*args), *kwargs.items())(*args, **kwargs)
 
         return cast(F, call)
 
     return decorate
 
 
+@functools.cache
 def on_cpu() -> bool:
     """Whether to use the tile sizes and shortcuts that suit a CPU."""
     return jax.default_backend() == "cpu"

@@ -5,9 +5,11 @@ Traced arrays stay as they are, since the user's own `jit` compiles for each sha
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jkr._arrays import is_traced, xp
@@ -28,12 +30,17 @@ class Batch(NamedTuple):
     def padded(self) -> "Batch":
         return Batch(grown(self.points, _size(len(self.points), _QUERIES, 8)), self.shape)
 
-    def restored(self, results: T) -> T:
-        """Drops the padding from `(m, …)` arrays, and gives them the user's batch axes."""
+    def restored(self, *parts: T) -> T:
+        """Joins parts of flat results, drops the padding, and restores the user's batch axes."""
         m = math.prod(self.shape)
-        if self.shape == (len(self.points),):
-            return results
-        return edited(results, lambda leaf: leaf[:m].reshape(self.shape + leaf.shape[1:]))
+        if len(parts) == 1 and self.shape == (len(self.points),):
+            return parts[0]
+
+        def restore(*leaves: Any) -> Any:
+            whole = leaves[0] if len(leaves) == 1 else xp(*leaves).concatenate(leaves)
+            return whole[:m].reshape(self.shape + whole.shape[1:])
+
+        return edited(restore, *parts)
 
 
 def rows(data: Data, small: tuple[int, ...] = _ROWS, per_octave: int = 8) -> Data:
@@ -53,16 +60,23 @@ def rows(data: Data, small: tuple[int, ...] = _ROWS, per_octave: int = 8) -> Dat
 def grown(array: Any, size: int) -> Any:
     """With copies of its last row, which are as safe to compute on as it is."""
     extra = size - len(array)
-    return xp(array).concatenate([array, array[-1:].repeat(extra, 0)]) if extra else array
+    if not extra:
+        return array
+    parts = [array, array[-1:].repeat(extra, 0)]
+    if is_traced(array):
+        return jnp.concatenate(parts)
+    # XLA reads an array in place if it starts on a cache line, and otherwise copies it slowly.
+    shape, space = (size, *array.shape[1:]), np.empty(size * array[:1].nbytes + 64, np.uint8)
+    return np.concatenate(parts, out=np.ndarray(shape, array.dtype, space, -space.ctypes.data % 64))
 
 
-def edited(results: T, edit: Any) -> T:
-    """Applies `edit` to each array; in NumPy if it can, since JAX would compile even a slice."""
-    leaves = jax.tree.leaves(results)
+def edited(edit: Callable[..., Any], *results: T) -> T:
+    """Maps `edit` over the arrays; in NumPy if it can, since JAX would compile even a slice."""
+    leaves = jax.tree.leaves(results[0])
     if is_traced(*leaves):
-        return jax.tree.map(edit, results)
+        return jax.tree.map(edit, *results)
     on_mesh = leaves[0].sharding if leaves[0].sharding.num_devices > 1 else None
-    return jax.device_put(jax.tree.map(lambda leaf: edit(np.asarray(leaf)), results), on_mesh)
+    return jax.device_put(jax.tree.map(lambda *a: edit(*map(np.asarray, a)), *results), on_mesh)
 
 
 def _size(n: int, small: tuple[int, ...], per_octave: int) -> int:

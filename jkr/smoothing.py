@@ -181,7 +181,7 @@ def smoother_weights(
             f"{estimates.MAX_FLOATS:,}. Pass fewer queries at a time, or use kernel_estimate"
         )
     found = _one_field(data, asked, h, kernel, degree, "smoother")
-    return _padding.edited(found, lambda each: each[..., :n])
+    return _padding.edited(lambda each: each[..., :n], found)
 
 
 def loo_estimate(

@@ -233,7 +233,7 @@ def test_predict_is_differentiable_in_the_queries():
 @pytest.mark.parametrize("method", ["adaptive", "lepski", "vsm", "global"])
 def test_every_method_has_gradients_across_tiles(method):
     model = jax.eval_shape(lambda *data: jkr.fit(*data, method=method), *table()[:2])
-    slopes = jax.grad(lambda queries, model: sum(map(jnp.sum, jkr.predict(model, queries)[:4])))
+    slopes = jax.grad(lambda queries, model: jkr.predict(model, queries).mean.sum())
     assert jax.eval_shape(slopes, np.zeros((9000, 4), np.float32), model).shape == (9000, 4)
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jkr._engine.tiles import map_tiles, tile_size
-from jkr._jax import root
+from jkr._jax import root, summed
 from jkr.metrics import Embedded, Euclidean, Linear, Metric, Periodic
 
 
@@ -24,14 +24,17 @@ class Distances(NamedTuple):
 class Space:
     """The rows, laid out once for all the tiles of a pass."""
 
-    def __init__(self, X: Array, metric: Metric, penalty: ArrayLike = 0) -> None:
-        """`by_matmul` adds `penalty` to each row's squared distances."""
+    def __init__(
+        self, X: Array, metric: Metric, penalty: ArrayLike = 0, alone: bool = False
+    ) -> None:
+        """`by_matmul` adds `penalty` to the squares. For a query `alone`, no layout would pay."""
         self.X, self.metric = X, metric
+        self._laid_out = not (alone and isinstance(metric, Embedded))
         # Dividing by a power of two is exact, and keeps squares in range in any units.
         self.unit = _typical_power_of_two(X) if isinstance(metric, Euclidean) else jnp.ones(())
         # What `exact` holds for a query. It fuses over columns, but most of its gradients cannot.
         self.floats = len(X) if isinstance(metric, Embedded) else max(len(X), X.size // 8)
-        self.has_matmul = isinstance(metric, Embedded) and X.shape[1] > 2
+        self.has_matmul = isinstance(metric, Embedded) and X.shape[1] > 2 and not alone
         self._columns = jnp.moveaxis(self._in_units(X), 0, -1)
         if isinstance(metric, Embedded):
             self._centre = _robust_centre(lax.stop_gradient(X))
@@ -51,6 +54,9 @@ class Space:
         return Distances(values, values**2)
 
     def _by_differences(self, queries: Array) -> Array:
+        if not self._laid_out:
+            fixed = Space(*lax.stop_gradient((self.X, self.metric)))
+            return fixed.squared_between(queries[0], fixed.X)[None]
         metric, columns, floats = self.metric, self._columns, self.floats
         if isinstance(metric, Embedded):
             metric, columns = lax.stop_gradient((metric, columns))
@@ -74,7 +80,8 @@ class Space:
     def squared_between(self, query: Array, points: Array) -> Array:
         """(ρ/unit)² from one query to a few points."""
         if isinstance(self.metric, Embedded):
-            return (self.metric.embed(self._in_units(points - query)) ** 2).sum(1)
+            squares = self.metric.embed(self._in_units(points - query)) ** 2
+            return summed(squares) if squares.shape[1] < 16 else squares.sum(1)
         return jax.vmap(self.metric.squared, (None, 0))(query, points)
 
     def in_range(self, queries: Array) -> Array:

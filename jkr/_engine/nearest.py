@@ -84,13 +84,14 @@ def _among_all(
     left_out: LeftOut | None,
     exact: bool,
 ) -> Array:
-    by_matmul = isinstance(metric, Embedded) and X.shape[1] > 3
+    alone = len(queries) == 1
+    by_matmul = isinstance(metric, Embedded) and X.shape[1] > 3 and not alone
     wanted = k + max(2, k // 16, min(X.shape[1] // 12, 8)) if by_matmul and exact else k
-    block = block_size(len(X), wanted)
+    block = 1 if alone else block_size(len(X), wanted)
     padding = max(-len(X) % block, wanted + 1 - len(X))
     X = jnp.concatenate([X, jnp.repeat(X[:1], padding, 0)])
     penalty = jnp.where(jnp.pad(present, (0, padding)), 0, _FAR)
-    space = Space(X, metric, penalty)
+    space = Space(X, metric, penalty, alone)
 
     def on_tile(tile: tuple[Array, Array | None]) -> Array:
         points, labels = tile

@@ -62,7 +62,7 @@ def over_tiles(
     """
 
     def against(rows: Data, row_labels: Array | None) -> Callable[[Any], Any]:
-        space, n = Space(rows.X, rows.metric), len(rows.X)
+        space, n = Space(rows.X, rows.metric, alone=len(queries) == 1), len(rows.X)
 
         def run(tile: Any) -> Any:
             points, labels, h, extras = tile

@@ -143,7 +143,7 @@ def _fit(
     )
 
 
-@compiled_keeping(8)
+@compiled_keeping(8, lambda data, _: (data.X.shape, data.y.shape, jax.tree.structure(data)))
 def _fit_rows(
     data: Data,
     key: Array | None,

@@ -85,6 +85,8 @@ def split_table(
     table: Any, always: bool = False
 ) -> tuple[tuple[Any, ...] | None, list[tuple[np.ndarray, bool]] | None]:
     """The names, and each column with whether it was declared categorical; None if numeric."""
+    if isinstance(table, np.ndarray) and table.dtype.kind == "f" and not always:
+        return None, None  # asking narwhals would take a tenth of a prediction's time
     frame = nw.from_native(table, eager_only=True, allow_series=True, pass_through=True)
     if isinstance(frame, nw.Series):
         return None, [_from_series(frame)]

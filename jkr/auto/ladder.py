@@ -1,6 +1,7 @@
 """The ladder: Epanechnikov local polynomials of degree 0, 1 and 2, at radii that reach k rows."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -113,11 +114,14 @@ def _first_columns(gram: Array) -> Array:
     """
     index = jnp.arange(len(gram))[:, None]
 
-    def sweep(matrix: Array, i: Array) -> tuple[Array, Array]:
-        pivot = 1 / matrix[i, i]
-        column = jnp.where(index == i, -1, matrix[i])
-        cleared = jnp.where((index == i)[:, None] | (index == i), 0, matrix)
-        matrix = cleared - column[:, None] * (column * pivot)
-        return matrix, jnp.where(index <= i, -matrix[0], 0)
+    def factors(matrix: Array, i: Array | int) -> tuple[Array, Array]:
+        column = jnp.where(index == i, -1, row := lax.dynamic_index_in_dim(matrix, i, 0, False))
+        return column, column / lax.dynamic_index_in_dim(row, i, 0, False)
 
-    return lax.scan(sweep, gram, index[:, 0])[1]
+    # The factors pass through the carry: fused into the update, they would stop it vectorising.
+    def sweep(state: tuple[Array, Array, Array], i: Array) -> tuple[Any, Array]:
+        (matrix, left, right), others = state, 1.0 * (index != i)
+        matrix = matrix * (others[:, None] * others) - left[:, None] * right
+        return (matrix, *factors(matrix, i + 1)), jnp.where(index <= i, -matrix[0], 0)
+
+    return lax.scan(sweep, (gram, *factors(gram, 0)), index[:, 0])[1]

@@ -11,14 +11,14 @@ from jax.typing import ArrayLike
 from jkr import _precision
 from jkr._data import Data, Queries
 from jkr._engine.tiles import map_tiles
-from jkr._jax import finite_rows, pytree, ratio, static
+from jkr._jax import along, finite_rows, pytree, ratio, static
 from jkr.auto import errors as error_bars
 from jkr.auto.adaptive import Adaptive
 from jkr.auto.columns import Schema
 from jkr.auto.geometry import Frame, Geometry
 from jkr.auto.papers import Method
 from jkr.metrics import Metric
-from jkr.status import flags
+from jkr.status import Status, flags
 
 _AT_ONCE = (
     2**14
@@ -81,15 +81,20 @@ def mapped(frame: Frame | None, points: Array) -> tuple[Array, Array]:
     return plain if frame is None else frame.learned(plain), plain
 
 
-def predict(model: Model, points: Array, rounded: ArrayLike = False) -> tuple[Prediction, Array]:
+def predict(model: Model, points: Array, doubts: ArrayLike = 0) -> tuple[Prediction, Array]:
     """Flat results, and the expected absolute residual of a new row.
 
-    `rounded` says that the points were floats of low precision before they were centred.
+    `doubts` has `EXTRAPOLATED` for a point with a new category, and `LOW_PRECISION` for one that
+    was rounded before it was centred.
     """
-    return map_tiles(lambda tile: _predict(model, tile, rounded), points, _AT_ONCE)
+    return map_tiles(
+        lambda tile: _predict(model, *tile),
+        (points, jnp.broadcast_to(doubts, len(points))),
+        _AT_ONCE,
+    )
 
 
-def _predict(model: Model, points: Array, rounded: ArrayLike) -> tuple[Prediction, Array]:
+def _predict(model: Model, points: Array, doubts: Array) -> tuple[Prediction, Array]:
     ends, geometry, method = model.ends, model.geometry, model.method
     queries = ends.ask(points)
     inside = queries.points
@@ -120,16 +125,18 @@ def _predict(model: Model, points: Array, rounded: ArrayLike) -> tuple[Predictio
     gap = geometry.all_distances(
         mapped(model.frame, queries.points)[0], asked.sites.indices[:, :1]
     )[:, 0]
-    coarse = _coarseness(model, inside, rounded) > 0.01 * h
+    coarse = _coarseness(model, inside, doubts & Status.LOW_PRECISION.value) > 0.01 * h
     finite = finite_rows(mean)
     status = guess.status | flags(EXTRAPOLATED=gap > model.reach, LOW_PRECISION=coarse & (h > 0))
-    status = jnp.where(finite, status, flags(NON_FINITE=~finite))
+    status = jnp.where(
+        finite, status | doubts & Status.EXTRAPOLATED.value, flags(NON_FINITE=~finite)
+    )
     return Prediction(ends.outputs(mean), ends.outputs(stderr), h, neighbors, status), ends.outputs(
         size
     )
 
 
-def _coarseness(model: Model, points: Array, rounded: ArrayLike) -> Array:
-    points = points + jnp.where(rounded, model.ends.origin, 0)
+def _coarseness(model: Model, points: Array, rounded: Array) -> Array:
+    points = points + jnp.where(along(rounded > 0, points), model.ends.origin, 0)
     metric = model.ends.metric if model.frame is None else model.frame.metric()
     return _precision.spacing(dataclasses.replace(model.ends, metric=metric), points)[0]

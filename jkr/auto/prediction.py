@@ -10,14 +10,15 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs
+from jkr import _devices, _inputs, _padding
 from jkr._arrays import is_traced, require, scalar, xp
 from jkr._engine.batching import in_turn
-from jkr._jax import compiled_keeping, finite_rows, on_cpu
+from jkr._jax import compiled, compiled_keeping, on_cpu
 from jkr.auto import columns
 from jkr.auto import model as models
+from jkr.auto.errors import Errors
 from jkr.auto.model import Model, Prediction
-from jkr.status import Status, flags
+from jkr.status import Status
 
 _CHUNKS = (1, 32, 512)  # plain calls predict this many at a time, so new sizes compile nothing
 
@@ -29,7 +30,7 @@ def predict(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Predicti
     value at the edge; far from any row, the status has `EXTRAPOLATED`. `mesh` splits the
     queries among its devices.
     """
-    return _predict(model, queries, np.float32(0.5), mesh)[0]
+    return _predict(model, queries, mesh)[0]
 
 
 def predict_interval(
@@ -44,7 +45,14 @@ def predict_interval(
         raise TypeError("model is a classifier; predict gives its probabilities")
     level = scalar(level, "level")
     require(level < 1, level, "level", "must be below 1, as in 0.9")
-    return _predict(model, queries, level, mesh)[1]
+    (mean, *_), size = _predict(model, queries, mesh)
+    multiple = _multiple(model.errors, level)
+    library = xp(mean, multiple)  # NumPy, if it can, since JAX would compile for each new shape
+    mean, size, multiple = map(library.asarray, (mean, size, multiple))
+    multiple = model.ends.outputs(multiple)
+    half_width = multiple * library.where(library.isinf(multiple), 1, size)
+    bounds = mean - half_width, mean + half_width
+    return bounds if is_traced(*bounds) else jax.device_put(bounds)
 
 
 def predict_labels(model: Model, queries: Any) -> np.ndarray:
@@ -58,9 +66,9 @@ def predict_labels(model: Model, queries: Any) -> np.ndarray:
 def predict_or_raise(model: Model, queries: Any) -> Prediction:
     """`predict` on the host, for callers who will see no status.
 
-    Small batches all take one program, so a query gets the same bits alone as among a few others.
+    A few queries are taken one by one, so that each gets the same bits as it would alone.
     """
-    prediction = _predict(model, queries, np.float32(0.5), None, _CHUNKS[1:])[0]
+    prediction = _predict(model, queries, None, one_by_one=True)[0]
     if is_traced(prediction.mean):
         raise TypeError("predict_labels is host only; under jit, take the argmax of predict's mean")
     finite = np.asarray(prediction.status) & Status.NON_FINITE.value == 0
@@ -88,63 +96,59 @@ def _checked(model: Model) -> Model:
 
 
 def _predict(
-    model: Model, queries: Any, level: Any, mesh: Mesh | None, chunks: tuple[int, ...] = _CHUNKS
-) -> tuple[Prediction, tuple[Array, Array]]:
-    schema = _checked(model).schema
+    model: Model, queries: Any, mesh: Mesh | None, one_by_one: bool = False
+) -> tuple[Prediction, Array]:
+    asked, doubts = _read(_checked(model), queries)
+    (m, *_), mesh = asked.points.shape, _devices.checked(mesh)
+    if is_traced(asked.points, model.y_centre):
+        return asked.restored(_predict_points(model, asked.points, doubts, mesh=mesh))
+    size = 1 if one_by_one and m <= _CHUNKS[1] else _chunk(model, m, mesh)
+    if m == 0:
+        asked, doubts = asked._replace(points=np.asarray(model.ends.X)[:1]), np.zeros(1, np.int32)
+    points, doubts = (_padding.grown(a, len(a) + -len(a) % size) for a in (asked.points, doubts))
+    parts = [
+        _predict_points(model, points[i : i + size], doubts[i : i + size], mesh=mesh)
+        for i in range(0, len(points), size)
+    ]
+    return asked._replace(points=points).restored(*parts)
+
+
+def _chunk(model: Model, m: int, mesh: Mesh | None) -> int:
+    large = len(model.geometry.sites.points) > 2**15 or not on_cpu()  # an index or a GPU to fill
+    sizes, devices = (*_CHUNKS, 4096) if large else _CHUNKS, 1 if mesh is None else mesh.size
+    return devices * max(size for size in sizes if size == 1 or size * devices <= 2 * m)
+
+
+def _read(model: Model, queries: Any) -> tuple[_padding.Batch, np.ndarray]:
+    """Flat queries in the model's columns, and the bits of `Status` that reading them suggests."""
+    schema = model.schema
     assert schema is not None
-    mesh = _devices.checked(mesh)
     array, unseen = columns.read_queries(queries, schema)
-    batch, rounded = (
-        _inputs.batch_shape(array.shape, schema.point, "n"),
-        not _inputs.is_exact(array),
-    )
-    m = math.prod(batch)
+    batch = _inputs.batch_shape(array.shape, schema.point, "n")
+    m, rounded = math.prod(batch), not _inputs.is_exact(array)
     array = array.reshape(m, *schema.point)
     if schema.varying is not None:
         library, array = xp(array), array.reshape(m, len(schema.owners()))
         finite = library.isfinite(array).all(1, keepdims=True)
         array = library.where(finite, array[:, list(schema.varying)], np.nan)
-    points: Any = _inputs.queries_for(model.ends, array).points
-    unseen = np.broadcast_to(unseen, m)
-
-    if is_traced(points, level, *jax.tree.leaves(model)):
-        results = _predict_points(model, points, unseen, rounded, level, mesh=mesh)
-    else:
-        if m == 0:
-            points, unseen = np.asarray(model.ends.X)[:1], np.zeros(1, bool)
-        if len(model.geometry.sites.points) > 2**15 or not on_cpu():  # an index or a GPU to fill
-            chunks = (*chunks, 4096)
-        devices = 1 if mesh is None else mesh.size
-        size = devices * max([chunks[0], *(size for size in chunks if size * devices <= 2 * m)])
-        pieces = (
-            np.minimum(start + np.arange(size), len(points) - 1)
-            for start in range(0, len(points), size)
-        )
-        parts = [
-            _predict_points(model, points[each], unseen[each], rounded, level, mesh=mesh)
-            for each in pieces
-        ]
-        results = jax.tree.map(lambda *fields: xp(*fields).concatenate(fields)[:m], *parts)
-    return jax.device_put(
-        jax.tree.map(lambda field: field.reshape(batch + field.shape[1:]), results)
+    doubts = unseen * Status.EXTRAPOLATED.value + rounded * Status.LOW_PRECISION.value
+    return _inputs.queries_for(model.ends, array)._replace(shape=batch), np.full(
+        m, doubts, np.int32
     )
 
 
-@compiled_keeping(16)
+def _kind(model: Model, points: Array, _: Any) -> Any:
+    sites = model.geometry.sites
+    return points.shape, sites.points.shape, sites.y.shape, type(model.method), model.schema
+
+
+@compiled_keeping(16, _kind)
 def _predict_points(
-    model: Model,
-    points: Array,
-    unseen: ArrayLike,
-    rounded: ArrayLike,
-    level: Array,
-    *,
-    mesh: Mesh | None = None,
-) -> tuple[Prediction, tuple[Array, Array]]:
-    prediction, size = in_turn(models.predict)(model, points, rounded)
-    multiple = model.ends.outputs(jnp.where(level < 1, model.errors.quantile(level), jnp.nan))
-    half_width = jnp.where(jnp.isinf(multiple), multiple, multiple * size)
-    status = prediction.status | flags(EXTRAPOLATED=finite_rows(prediction.mean) & unseen)
-    return prediction._replace(status=status), (
-        prediction.mean - half_width,
-        prediction.mean + half_width,
-    )
+    model: Model, points: Array, doubts: ArrayLike, *, mesh: Mesh | None = None
+) -> tuple[Prediction, Array]:
+    return in_turn(models.predict)(model, points, doubts)
+
+
+@compiled
+def _multiple(errors: Errors, level: Array) -> Array:
+    return jnp.where(level < 1, errors.quantile(level), jnp.nan)

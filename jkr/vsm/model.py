@@ -61,7 +61,7 @@ def neighbors(
     """
     data = _inputs.rows(X, weights=weights, groups=groups)
     params, k = checked_params(params, data), count(num_neighbors, "num_neighbors")
-    return _padding.edited(_neighbors(params, _padding.rows(data), k=k), lambda a: a[: len(data.X)])
+    return _padding.edited(lambda a: a[: len(data.X)], _neighbors(params, _padding.rows(data), k=k))
 
 
 def loss(

@@ -57,7 +57,7 @@ def thin(
         raise ValueError(
             "targets must be class probabilities, in rows that sum to 1: thin is for classifiers"
         )
-    return _padding.edited(keep, lambda each: each[: len(data.X)])
+    return _padding.edited(lambda each: each[: len(data.X)], keep)
 
 
 @compiled
