@@ -259,11 +259,10 @@ class Hamming(Metric):
     discrete = True
 
     def distance(self, a: Array, b: Array) -> Array:
-        # A table, since XLA may divide by multiplying, and 3/10 must equal a radius of 0.3.
-        shares = jnp.asarray(np.arange(a.size + 1) / a.size)
-        return shares.at[_fold_columns(jnp.add, lambda a, b: (a != b).astype(jnp.int32), a, b)].get(
-            mode="clip", wrap_negative_indices=False
-        )
+        count = _fold_columns(jnp.add, lambda a, b: jnp.where(a != b, 1.0, 0.0), a, b).astype(float)
+        # 3/10 must equal a radius of 0.3, but XLA divides by multiplying: so in two exact parts.
+        head = float(np.float16(2 ** a.size.bit_length() / a.size)) / 2 ** a.size.bit_length()
+        return count * head + count * ((1 - head * a.size) / a.size)
 
 
 @pytree

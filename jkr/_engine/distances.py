@@ -136,18 +136,18 @@ def _as_product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def _typical_power_of_two(X: Array) -> Array:
-    sizes = jnp.abs(lax.stop_gradient(_spread_sample(X))).max(1)
+    sizes = jnp.abs(lax.stop_gradient(_spread_sample(X, 32))).max(1)
     exponent = jnp.frexp(sizes)[1].sum() // jnp.maximum((sizes > 0).sum(), 1)
     return jnp.ldexp(jnp.ones(()), jnp.clip(exponent, -120, 120))
 
 
 def _robust_centre(X: Array) -> Array:
     """The mean of the rows that are not far out, so that one wild row costs the rest nothing."""
-    sample = _spread_sample(X)
+    sample = _spread_sample(X, 512)
     gaps = jnp.abs(sample - sample.mean(0)).sum(1, keepdims=True)
     near = gaps <= 2 * gaps.mean()
     return jnp.where(near, sample, 0).sum(0) / jnp.maximum(near.sum(), 1)
 
 
-def _spread_sample(X: Array) -> Array:
-    return X[:: max(1, len(X) // 512)]
+def _spread_sample(X: Array, most: int) -> Array:
+    return X[:: -(-len(X) // most)]
