@@ -1,6 +1,7 @@
 """Checks training rows and queries against each other, and converts them, once, on entry."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -37,7 +38,10 @@ def rows_and_queries(
 ) -> tuple[Data, Batch]:
     """Training rows and queries, in one dtype and about one origin. Concrete queries are padded."""
     names, metric = _names(X), as_metric(metric)
-    points, asked = numeric(X, "X"), numeric(by_name(queries, names), "queries")
+    present = _names(queries)
+    if names is not None and present is not None and present != names:
+        queries = queries[[present[i] for i in places(names, present)]]
+    points, asked = numeric(X, "X"), numeric(queries, "queries")
     if metric.discrete and asked.dtype.kind == "f" and points.dtype.kind != "f":
         points = points.astype(float)
     # Centring rounded queries would hide how coarse they are.
@@ -59,15 +63,12 @@ def queries_for(data: Data, queries: Any) -> Batch:
     return Batch(to_float(array - origin), batch)
 
 
-def by_name(queries: Any, names: list[Any] | tuple[Any, ...] | None) -> Any:
-    """Puts a DataFrame of queries in the column order of X."""
-    present = _names(queries)
-    if names is None or present is None or present == list(names):
-        return queries
+def places(names: Sequence[Any], present: Sequence[Any]) -> list[int]:
+    """Where each named column of X lies among those of the queries."""
     for name in names:
         if name not in present:
-            raise ValueError(f"queries lack the column {name!r} of X; they have {present}")
-    return queries[list(names)]
+            raise ValueError(f"queries lack the column {name!r} of X; they have {list(present)}")
+    return [present.index(name) for name in names]
 
 
 def bandwidth(h: Any, queries: Batch) -> Any:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalogue import FUNCTIONS, RUN_BY_OTHERS, inputs, names
+from catalogue import FUNCTIONS, RUN_BY_OTHERS, Inputs, inputs, names
 from support import assert_close, dots, is_full_precision
 
 import jkr
@@ -76,6 +76,17 @@ def test_a_second_call_compiles_nothing(name, compilations):
     FUNCTIONS[name].call(inputs(0))
     compilations.clear()
     FUNCTIONS[name].call(inputs(1))
+    assert not compilations
+
+
+@pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - {"vsm.neighbors", "vsm.thin"}))
+def test_new_numbers_of_rows_and_queries_compile_nothing(name, compilations):
+    """Two entries are left out, since they compute on a result of n rows themselves."""
+    call, a = FUNCTIONS[name].call, inputs()
+    call(a)
+    fewer = Inputs(a.X[:55], a.y[:55], a.queries[:3], a.h, a.weights[:55])
+    compilations.clear()
+    call(fewer)
     assert not compilations
 
 

@@ -34,6 +34,13 @@ def test_value_and_gradient(name, d):
     assert footprint(both, (N, d), (N,), (N, d), ()) < LIMIT
 
 
+def test_vmap_over_queries_stores_no_columns():
+    one_by_one = jax.vmap(
+        lambda X, y, query: jkr.kernel_estimate(X, y, query, 1.0), (None, None, 0)
+    )
+    assert footprint(one_by_one, (10_000, 64), (10_000,), (2000, 64)) < LIMIT
+
+
 def test_selecting_a_bandwidth():
     def select(X, y, queries):
         return jkr.select_bandwidth(X, y, queries, jkr.rules.plug_in(X, y, knots=20))

@@ -29,7 +29,7 @@ class Space:
     ) -> None:
         """`by_matmul` adds `penalty` to the squares. For a query `alone`, no layout would pay."""
         self.X, self.metric = X, metric
-        self._laid_out = not (alone and isinstance(metric, Embedded))
+        self._alone = alone and isinstance(metric, Embedded)
         # Dividing by a power of two is exact, and keeps squares in range in any units.
         self.unit = _typical_power_of_two(X) if isinstance(metric, Euclidean) else jnp.ones(())
         # What `exact` holds for a query. It fuses over columns, but most of its gradients cannot.
@@ -54,9 +54,8 @@ class Space:
         return Distances(values, values**2)
 
     def _by_differences(self, queries: Array) -> Array:
-        if not self._laid_out:
-            fixed = Space(*lax.stop_gradient((self.X, self.metric)))
-            return fixed.squared_between(queries[0], fixed.X)[None]
+        if self._alone:
+            return _from_one(*lax.stop_gradient((self.X, self.metric, queries)))
         metric, columns, floats = self.metric, self._columns, self.floats
         if isinstance(metric, Embedded):
             metric, columns = lax.stop_gradient((metric, columns))
@@ -117,6 +116,22 @@ class Space:
     def _embedded(self, points: Array) -> Array:
         assert isinstance(self.metric, Embedded)
         return self.metric.embed(self._in_units(points - self._centre))
+
+
+@jax.custom_batching.custom_vmap
+def _from_one(X: Array, metric: Metric, query: Array) -> Array:
+    """`(1, n)` squares, from the rows as they lie."""
+    return Space(X, metric).squared_between(query[0], X)[None]
+
+
+@_from_one.def_vmap
+def _from_many(_: int, batched: Any, *arguments: Any) -> tuple[Array, bool]:
+    # Under `vmap` the query is not alone, and `_from_one` would store queries × rows × columns.
+    def laid_out(X: Array, metric: Metric, query: Array) -> Array:
+        return Space(X, metric).exact(query).squared
+
+    axes = jax.tree.map(lambda each: 0 if each else None, tuple(batched))
+    return jax.vmap(laid_out, axes)(*arguments), True
 
 
 @jax.custom_jvp

@@ -9,6 +9,7 @@ import narwhals as nw
 import numpy as np
 
 from jkr._arrays import is_traced, missing, numeric, require
+from jkr._inputs import places
 
 MOST_LEVELS = 100
 _DATES = (datetime.date, np.datetime64)
@@ -68,10 +69,7 @@ def read_queries(queries: Any, schema: Schema) -> tuple[Any, Any]:
         return numeric(queries, "queries"), False
     values = [each for each, _ in raw]
     if names is not None and schema.names is not None:
-        for name in schema.names:
-            if name not in names:
-                raise ValueError(f"queries lack the column {name!r} of X; they have {list(names)}")
-        values, names = [values[names.index(name)] for name in schema.names], schema.names
+        values, names = [values[i] for i in places(schema.names, names)], schema.names
     columns = schema.columns or (Column("number"),) * len(schema.owners())
     if len(values) != len(columns):
         raise ValueError(f"queries must have the {len(columns)} columns of X; got {len(values)}")
