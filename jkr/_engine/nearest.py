@@ -14,7 +14,7 @@ from jkr._data import Data
 from jkr._engine import line, tree
 from jkr._engine.distances import Space
 from jkr._engine.leaving import LeftOut, hidden, shuffled
-from jkr._engine.ranking import block_size, in_order, smallest
+from jkr._engine.ranking import block_size, in_order, ranks_roughly, roughly_smallest, smallest
 from jkr._engine.tiles import map_tiles, tile_size
 from jkr._jax import finite_rows, on_cpu
 from jkr.metrics import Cosine, Embedded, Metric, euclidean
@@ -87,6 +87,7 @@ def _among_all(
     alone = len(queries) == 1
     by_matmul = isinstance(metric, Embedded) and X.shape[1] > 3 and not alone
     wanted = k + max(2, k // 16, min(X.shape[1] // 12, 8)) if by_matmul and exact else k
+    rough = not exact and metric.total and ranks_roughly(len(queries), len(X), k)
     block = 1 if alone else block_size(len(X), wanted)
     padding = max(-len(X) % block, wanted + 1 - len(X))
     X = jnp.concatenate([X, jnp.repeat(X[:1], padding, 0)])
@@ -121,6 +122,12 @@ def _among_all(
                 found if metric.total else jnp.where(jnp.isnan(squares).any(1)[:, None], -2, found)
             )
 
+        if rough:
+            squares = (
+                space.by_matmul(points) if by_matmul else space.exact(points).squared + penalty
+            )
+            scores, index = roughly_smallest(masked(jnp.nan_to_num(squares, nan=_FAR)), k)
+            return jnp.where(scores < _FAR / 2, index, -1)
         if not by_matmul:
             return by_differences()
         scores, index = smallest(masked(space.by_matmul(points)), wanted, block)

@@ -20,8 +20,8 @@ _MIXED_COLUMNS = 100  # past this many, the metric only scales the columns
 _JUDGES = 1536  # rows whose error decides which columns stay
 _CUTS = (1e-6, 0.05, 0.1, 0.2, 0.4)  # of the strongest column
 _COLUMN_PRICE = 2.0
-_PLAN = Plan(steps=26, updates=10, batch=128)
-_FIRST_STEPS = 20
+_PLAN = Plan(steps=44, updates=10, batch=128)
+_FIRST_STEPS = 34
 
 
 class _Params(NamedTuple):
