@@ -84,7 +84,7 @@ class Data:
 
     def outputs(self, values: Array) -> Array:
         """Gives the last axis the shape of a row of the user's y."""
-        return values.reshape(*values.shape[:-1], *self.output)
+        return values.reshape(values.shape[:-1] + self.output)
 
 
 class Queries(NamedTuple):

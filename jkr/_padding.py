@@ -4,6 +4,7 @@ Traced arrays stay as they are, since the user's own `jit` compiles for each sha
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -35,12 +36,19 @@ class Batch(NamedTuple):
         m = math.prod(self.shape)
         if len(parts) == 1 and self.shape == (len(self.points),):
             return parts[0]
+        if m == len(self.points) == 1:  # quicker than a trip through NumPy
+            return _unbatched(parts[0], self.shape)
 
         def restore(*leaves: Any) -> Any:
             whole = leaves[0] if len(leaves) == 1 else xp(*leaves).concatenate(leaves)
             return whole[:m].reshape(self.shape + whole.shape[1:])
 
         return edited(restore, *parts)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _unbatched(results: T, shape: tuple[int, ...]) -> T:
+    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), results)
 
 
 def rows(data: Data, small: tuple[int, ...] = _ROWS, per_octave: int = 8) -> Data:

@@ -56,6 +56,11 @@ class Metric:
     total: ClassVar[bool] = True  # finite points never give NaN
     discrete: ClassVar[bool] = False  # integers stay integers, and rounding is not judged
 
+    @property
+    def indexed(self) -> bool:
+        """Whether the engine's indexes know this metric, as they cannot know a user's subclass."""
+        return self.has_offsets and type(self).__module__ == __name__
+
     def __call__(self, a: ArrayLike, b: ArrayLike) -> Array:
         dtype = None if self.discrete else float
         return self.distance(jnp.asarray(a, dtype).ravel(), jnp.asarray(b, dtype).ravel())

@@ -43,3 +43,11 @@ def _release_compiled_code():
     """The whole suite compiles more kernels than Linux lets one process keep mapped."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """For tests of a contract. Tests of numbers keep the optimiser, which changes roundings."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

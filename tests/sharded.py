@@ -41,6 +41,10 @@ def queries():
         same(slopes(function), *arguments, mesh=mesh)
     same(jkr.kernel_estimate, X, y, asked[0], 0.5, mesh=mesh)  # fewer queries than devices
     same(nearest, *sample(n=5001, m=2051)[::2], mesh=mesh)  # each device asks a tree
+    lines = functools.partial(
+        jkr.kernel_estimate, h=2.0, degree=1
+    )  # enough LAPACK to fill the pool
+    same(lines, *sample(m=4001, d=12)[:3], mesh=mesh, tolerance=1e-3)
     curves = np.stack([y, -y])
     same(
         lambda ys, mesh: jax.vmap(lambda y: jkr.kernel_estimate(X, y, asked, 0.5, mesh=mesh))(ys),
@@ -70,7 +74,7 @@ def shares():
         device = jax.lax.axis_index("a")
         return abs(a - b) + jax.pure_callback(report, a, device, a, vmap_method="sequential")
 
-    X, asked = -np.arange(1.0, 6), np.arange(11.0)
+    X, asked = -np.arange(1.0, 6), np.arange(15.0)
     rule = jkr.rules.plug_in(X, X, knots=3, metric=metric)
     for call in [
         lambda: jkr.kernel_estimate(X, X, asked, 1.0, metric=metric, mesh=mesh),
@@ -79,7 +83,7 @@ def shares():
     ]:
         seen.clear()
         jax.block_until_ready(call())
-        assert seen == {0: {0, 1, 2}, 1: {3, 4, 5}, 2: {6, 7, 8}, 3: {9, 10}}, seen
+        assert seen == {i: set(range(15)[4 * i : 4 * i + 4]) for i in range(4)}, seen
 
 
 def gathers(function, *arguments):

@@ -11,6 +11,7 @@ from support import assert_close, dots, is_full_precision
 
 import jkr
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 every_function = pytest.mark.parametrize("name", FUNCTIONS)
 
 

@@ -258,6 +258,14 @@ def test_new_data_and_sizes_compile_nothing(on_curve, compilations):
     assert not compilations
 
 
+def test_intervals_under_jit_and_for_one_query(on_curve):
+    lower, upper = jkr.predict_interval(on_curve, GRID, level=0.8)
+    traced = jax.jit(lambda level: jkr.predict_interval(on_curve, GRID[7], level=level))
+    assert_close(traced(0.8), (lower[7], upper[7]))
+    assert_close(jkr.predict_interval(on_curve, GRID[7], level=0.8), (lower[7], upper[7]))
+    assert np.isnan(traced(1.5)).all()
+
+
 def test_a_model_pickles_and_fit_is_deterministic(on_table):
     X, y, queries = table()
     for model in (pickle.loads(pickle.dumps(on_table)), jkr.fit(X, y)):

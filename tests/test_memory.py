@@ -6,6 +6,8 @@ import pytest
 
 import jkr
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 N = 200_000
 LIMIT = 400e6  # bytes; all the pairs would take 160 GB
 GRID = np.geomspace(0.1, 2, 20)

@@ -16,6 +16,7 @@ SCRIPT = Path(__file__).with_name("sharded.py")
 
 def start(devices, *arguments):
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    settings["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     settings["PYTHONPATH"] = str(Path(jkr.__file__).parents[1])
     command = [sys.executable, *map(str, arguments)]
     return subprocess.Popen(command, env=os.environ | settings)
@@ -23,7 +24,7 @@ def start(devices, *arguments):
 
 def finish(*processes):
     try:
-        assert [each.wait(600) for each in processes] == [0] * len(processes)
+        assert [each.wait(300) for each in processes] == [0] * len(processes)
     finally:
         for each in processes:
             each.kill()

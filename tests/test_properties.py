@@ -8,7 +8,7 @@ from support import assert_close
 
 import jkr
 
-pytestmark = pytest.mark.parametrize("seed", range(3))
+pytestmark = [pytest.mark.parametrize("seed", range(3)), pytest.mark.usefixtures("quick_compiles")]
 every_function = pytest.mark.parametrize("name", FUNCTIONS)
 
 

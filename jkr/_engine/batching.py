@@ -1,4 +1,4 @@
-"""Keeps `vmap` over whole data sets in bounded memory."""
+"""Where `vmap` must take its inputs in turn: whole data sets, and LAPACK on a mesh of CPUs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,6 +37,17 @@ def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
     wrapped = jax.custom_jvp(lambda *arguments: mapped(*arguments))
     wrapped.defjvp(differentiate, symbolic_zeros=True)
     return wrapped
+
+
+def lapack(routine: Callable[..., Any], *matrices: Any) -> Any:
+    """`routine(*matrices)`, with no gradient.
+
+    A batched LAPACK call waits for XLA's thread pool from inside it. So CPU devices that share the
+    pool and make such calls together can take all its threads, and hang.
+    """
+    on_cpu_mesh = on_cpu() and jax.sharding.get_abstract_mesh().manual_axes
+    safe = jax.custom_batching.sequential_vmap(routine) if on_cpu_mesh else routine
+    return safe(*lax.stop_gradient(matrices))
 
 
 def _of_some(function: Callable[..., Any], arguments: Any, chosen: list[bool]) -> tuple[Any, Any]:

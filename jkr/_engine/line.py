@@ -10,7 +10,8 @@ from jkr.metrics import Metric
 
 def pays(X: Array, metric: Metric, m: int, k: int) -> bool:
     """Whether the sort costs less than ranking every row for each of m queries."""
-    return X.shape[1:] == (1,) and metric.monotone and m * (len(X) + 300 * k) >= 800 * len(X)
+    on_line = X.shape[1:] == (1,) and metric.indexed and metric.monotone
+    return on_line and m * (len(X) + 300 * k) >= 800 * len(X)
 
 
 def search(X: Array, present: Array, queries: Array, k: int, left_out: LeftOut | None) -> Array:

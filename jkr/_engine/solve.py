@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
+from jkr._engine.batching import lapack
 from jkr._jax import ratio, root
 
 
@@ -110,16 +112,25 @@ def _pseudoinverse(gram: Array, sizes: Array) -> Array:
         return ratio(1, jnp.where(gram > tolerance * sizes, gram, 0))
     scale = ratio(1, root(sizes), 1)[:, None]
     gram = scale * gram * scale.T
-    values, vectors = jnp.linalg.eigh(lax.stop_gradient(gram))
+    values, vectors = lapack(jnp.linalg.eigh, gram)
     flat = values < tolerance
-    inverse = jnp.linalg.inv(gram + (vectors * flat) @ vectors.T)
+    inverse = _inverse(gram + (vectors * flat) @ vectors.T)
     # The flat directions sort first, so they lead the QR. Its own gradient would use TF32; one
     # Newton step toward an orthonormal basis has the same.
     basis, eye = jnp.where(flat, scale * (inverse @ vectors), vectors), jnp.eye(len(gram))
-    triangle = jnp.linalg.qr(lax.stop_gradient(basis), mode="r")
-    null = lax.linalg.triangular_solve(triangle, basis) * flat
+    null = basis @ lapack(lambda a: solve_triangular(jnp.linalg.qr(a, mode="r"), eye), basis) * flat
     spread = (eye - null @ (2 * eye - null.T @ null) @ null.T) * scale.T
     return spread @ inverse @ spread.T
+
+
+@jax.custom_jvp
+def _inverse(matrix: Array) -> Array:
+    return lapack(jnp.linalg.inv, matrix)
+
+
+_inverse.defjvps(
+    lambda change, z, _: -jnp.einsum("ij,jk,kl->il", z, change, z, precision="highest")
+)
 
 
 # For a few features, plain sums written out run many times faster than XLA's thin batched products.

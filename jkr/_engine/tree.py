@@ -19,7 +19,7 @@ def pays(X: Array, metric: Metric, m: int) -> bool:
     """Building costs as much as some 500 dense queries, and searching fails in many columns."""
     columns = len(metric.A) if isinstance(metric, Linear) else math.prod(X.shape[1:])
     least = 2**15 if columns == 1 else max(4000, 4**columns // 2)  # a short line sorts quickly
-    return metric.has_offsets and m >= 512 and len(X) >= least
+    return metric.indexed and m >= 512 and len(X) >= least
 
 
 def search(

@@ -26,7 +26,7 @@ Against = Callable[[Data, Array | None], Callable[[Any], Any]]
 
 def pays(data: Data, m: int, width: int) -> bool:
     """Whether skipping can repay the sorts. A group would have to be left out of the far rows."""
-    n, suits = len(data.X), data.metric.has_offsets and data.groups is None
+    n, suits = len(data.X), data.metric.indexed and data.groups is None
     large = min(n // 2, m) >= 2048 and m * n * width >= (2**27 if on_cpu() else 2**35)
     return suits and large and data.X[0].size <= 4
 

@@ -66,7 +66,7 @@ class Levels:
 def coarsen(geometry: Geometry, rows: Rows, asked: Asked) -> tuple[Levels | None, Array | None]:
     """The levels, if the sites are many enough to need any; and `locate` of the probes."""
     points, site = geometry.sites.points, rows.probes.site
-    indexed = geometry.metric.has_offsets and points[0].size <= _INDEXED_COLUMNS
+    indexed = geometry.metric.indexed and points[0].size <= _INDEXED_COLUMNS
     most = len(points) if indexed else _MOST_ANCHORS
     sizes, counts = [len(points)], [(geometry.sites.weights > 0).sum()]
     while sizes[-1] >= NEIGHBORS:

@@ -1,12 +1,13 @@
 """Local kernel ridge: a Gaussian process on a query's neighbours, at Lowe's variable width."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
+from jkr._engine.batching import lapack
 from jkr._jax import ratio, root
 from jkr.auto.candidates import Candidates
 
@@ -49,13 +50,12 @@ def local_ridge(shape: Shape, offsets: Array, y: Array, weights: Array) -> Candi
 def _solve(matrix: Array, vector: Array) -> Array:
     """For a positive definite matrix."""
     # LAPACK wants columns first. Transposing a symmetric matrix is free, and spares a slow copy.
-    factor = lax.linalg.cholesky(lax.stop_gradient(matrix).T, symmetrize_input=False)
-    return lax.custom_linear_solve(
-        lambda x: (matrix * x).sum(1),
-        vector,
-        lambda _, b: cho_solve((factor, True), b),
-        symmetric=True,
-    )
+    factor = lapack(lambda a: lax.linalg.cholesky(a.T, symmetrize_input=False), matrix)
+
+    def solve(_: Any, right: Array) -> Array:
+        return lapack(lambda lower, b: cho_solve((lower, True), b), factor, right)
+
+    return lax.custom_linear_solve(lambda x: (matrix * x).sum(1), vector, solve, symmetric=True)
 
 
 @jax.custom_jvp
