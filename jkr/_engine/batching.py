@@ -1,4 +1,4 @@
-"""Where `vmap` must take its inputs in turn: whole data sets, and LAPACK on a mesh of CPUs."""
+"""Where `vmap` must take its inputs in turn: whole data sets, and LAPACK among CPU devices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -42,12 +42,13 @@ def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
 def lapack(routine: Callable[..., Any], *matrices: Any) -> Any:
     """`routine(*matrices)`, with no gradient.
 
-    A batched LAPACK call waits for XLA's thread pool from inside it. So CPU devices that share the
-    pool and make such calls together can take all its threads, and hang.
+    A batched LAPACK call waits for XLA's thread pool from inside it. Several CPU devices share
+    that pool, and can fill it with such waits and with their collectives, so that all of them hang.
     """
-    on_cpu_mesh = on_cpu() and jax.sharding.get_abstract_mesh().manual_axes
-    safe = jax.custom_batching.sequential_vmap(routine) if on_cpu_mesh else routine
-    return safe(*lax.stop_gradient(matrices))
+    matrices = lax.stop_gradient(matrices)
+    if on_cpu() and jax.local_device_count() > 1:
+        return jax.custom_batching.sequential_vmap(lambda each: routine(*each))(matrices)
+    return routine(*matrices)
 
 
 def _of_some(function: Callable[..., Any], arguments: Any, chosen: list[bool]) -> tuple[Any, Any]:
