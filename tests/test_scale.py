@@ -1,5 +1,9 @@
 """What only large inputs reach: the sorted line, the tree, windows, and fit's subset of probes."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -11,6 +15,7 @@ from jkr import kernels, metrics
 from jkr._engine import nearest, ranking, tree, windows
 from jkr._engine.leaving import LeftOut
 
+ROOT = Path(jkr.__file__).parents[1]
 FEW = slice(0, 2100, 60)  # so few queries that they meet every row
 
 
@@ -140,6 +145,18 @@ def test_a_window_holds_few_of_the_rows(rng):
     jkr.kernel_estimate(X, X[:, 0], X[:4000], 0.01, kernel=kernel).block_until_ready()
     jax.effects_barrier()
     assert 0 < np.mean(pairs) < 40_000 / 10
+
+
+def test_threads_do_not_hang_each_other():
+    """In a process of its own, since a hang could not be interrupted."""
+    program = """
+import concurrent.futures, numpy as np, jkr
+X = np.random.default_rng(0).normal(size=(4000, 12))
+call = lambda _: np.array(jkr.kernel_estimate(X[:300], X[:300, 0], X, 2.0, degree=1))
+results = list(concurrent.futures.ThreadPoolExecutor(8).map(call, range(24)))
+assert np.allclose(results, X[:, 0], atol=0.01)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, timeout=200)
 
 
 def test_rows_past_the_probes_still_count(rng):

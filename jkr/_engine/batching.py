@@ -1,4 +1,4 @@
-"""Where `vmap` must take its inputs in turn: whole data sets, and LAPACK among CPU devices."""
+"""Where `vmap` must take its inputs in turn: whole data sets, and LAPACK on a CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -42,11 +42,11 @@ def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
 def lapack(routine: Callable[..., Any], *matrices: Any) -> Any:
     """`routine(*matrices)`, with no gradient.
 
-    A batched LAPACK call waits for XLA's thread pool from inside it. Several CPU devices share
-    that pool, and can fill it with such waits and with their collectives, so that all of them hang.
+    On a CPU a batched LAPACK call waits for XLA's thread pool from inside it. Python threads, or
+    devices that share the pool, can fill it with such waits and hang. One at a time is as quick.
     """
     matrices = lax.stop_gradient(matrices)
-    if on_cpu() and jax.local_device_count() > 1:
+    if on_cpu():
         return jax.custom_batching.sequential_vmap(lambda each: routine(*each))(matrices)
     return routine(*matrices)
 
