@@ -117,7 +117,12 @@ def _sum_columns(term: Callable[..., Array], *vectors: Array) -> Array:
 
 @_sum_columns.defjvp
 def _sum_columns_jvp(term: Callable[..., Array], vectors: Any, tangents: Any) -> Any:
-    return _sum_columns(term, *vectors), jax.jvp(lambda *v: term(*v).sum(), vectors, tangents)[1]
+    def total(*vectors: Array) -> Array:
+        # Unrolled, the transpose has a reduction for each column: quick, but slow to compile.
+        few = len(vectors[0]) <= 8
+        return sum(map(term, *vectors), jnp.zeros(())) if few else term(*vectors).sum()
+
+    return _sum_columns(term, *vectors), jax.jvp(total, vectors, tangents)[1]
 
 
 @jax.custom_jvp

@@ -46,19 +46,9 @@ def curve(model: Model, X: Any, y: Any, *, level: float = 0.9, ax: Axes | None =
     ax = _axes(ax)
     for i, (mean, label) in enumerate(zip(means, names)):
         colour, alone = _COLOURS[i % len(_COLOURS)], len(means) == 1
-        dots = (
-            (x, values[:, i])
-            if classes is None
-            else (x, np.where(values[:, 0] == label, 1, np.nan))
-        )
-        ax.plot(
-            *dots,
-            ".",
-            markersize=3,
-            color=_GREY if alone else colour,
-            alpha=0.6,
-            label="data" if alone else None,
-        )
+        dots = values[:, i] if classes is None else np.where(values[:, 0] == label, 1, np.nan)
+        shade, key = (_GREY, "data") if alone else (colour, None)
+        ax.plot(x, dots, ".", markersize=3, color=shade, alpha=0.6, label=key)
         ax.plot(grid, mean, color=colour, zorder=3, label="fit" if alone else str(label))
         if classes is None:
             band = f"{100 * level:g}% prediction interval" if i == 0 else None

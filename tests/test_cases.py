@@ -142,6 +142,14 @@ def test_far_clusters(mode):
     assert_close(mode(jkr.kernel_estimate)(rows, np.r_[Y, Y], rows[4], 1.0), 9, 1e-5)
 
 
+@pytest.mark.parametrize("gap", [100, 1e4, 1e6])
+@pytest.mark.parametrize(("d", "m"), [(1, 1), (1, 3), (16, 3)])
+def test_a_far_cluster_costs_the_gradient_no_digits(gap, d, m):
+    rows, queries = (np.outer(each, np.eye(d)[0]) for each in (np.r_[X, X + gap], np.full(m, 4.25)))
+    slope = jax.grad(lambda q: jkr.kernel_estimate(rows, np.r_[Y, Y], q, 1.0).sum())
+    assert_close(slope(queries)[:, 0], np.full(m, 2), 2e-4)
+
+
 def test_an_offset_in_y_moves_no_bandwidth_and_no_standard_error():
     a = inputs()
     moved = a._replace(y=a.y + 1e4)

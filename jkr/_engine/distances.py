@@ -1,7 +1,5 @@
 """Distances from a tile of queries to every row: by differences, or by one matmul."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jkr._engine.tiles import map_tiles, tile_size
 from jkr._jax import root, summed
-from jkr.metrics import Embedded, Euclidean, Linear, Metric, Periodic
+from jkr.metrics import Embedded, Euclidean, Metric, Periodic
 
 
 class Distances(NamedTuple):
@@ -32,8 +30,8 @@ class Space:
         self._alone = alone and isinstance(metric, Embedded)
         # Dividing by a power of two is exact, and keeps squares in range in any units.
         self.unit = _typical_power_of_two(X) if isinstance(metric, Euclidean) else jnp.ones(())
-        # What `exact` holds for a query. It fuses over columns, but most of its gradients cannot.
-        self.floats = len(X) if isinstance(metric, Embedded) else max(len(X), X.size // 8)
+        # What `exact` holds for a query. Its forward pass fuses over columns; a gradient cannot.
+        self.floats = max(len(X), X.size // 8)
         self.has_matmul = isinstance(metric, Embedded) and X.shape[1] > 2 and not alone
         self._columns = jnp.moveaxis(self._in_units(X), 0, -1)
         if isinstance(metric, Embedded):
@@ -45,29 +43,42 @@ class Space:
 
     def exact(self, queries: Array) -> Distances:
         """(tile, n) distances, each as accurate as the metric's own formula."""
-        if isinstance(self.metric, Embedded):
-            return self._from_squares(self._by_differences, queries)
-        if isinstance(self.metric, Periodic):
-            squares = self._by_differences(queries)
-            return Distances(root(squares), squares)
-        values = self._by_differences(queries)
+        if self._alone:
+            return self._from_squares(self._fixed_squares(queries), queries, False)
+        values = _by_differences(self.metric, self._columns, self._in_units(queries))
+        if isinstance(self.metric, (Embedded, Periodic)):
+            return Distances(root(values) * self.unit, values)
         return Distances(values, values**2)
 
-    def _by_differences(self, queries: Array) -> Array:
-        if self._alone:
-            return _from_one(*lax.stop_gradient((self.X, self.metric, queries)))
-        metric, columns, floats = self.metric, self._columns, self.floats
-        if isinstance(metric, Embedded):
-            metric, columns = lax.stop_gradient((metric, columns))
-            floats = self.X.size if isinstance(metric, Linear) else floats
-        formula = metric.squared if isinstance(metric, (Embedded, Periodic)) else metric.distance
-        pairwise = jax.vmap(jax.vmap(formula, (None, -1)), (0, None))
-        return map_tiles(lambda t: pairwise(self._in_units(t), columns), queries, tile_size(floats))
+    def within(self, queries: Array, tolerance: Array) -> Distances:
+        """Distances whose squares are right to `tolerance`: by matmul if that is good enough."""
+        if not isinstance(self.metric, Embedded):
+            return self.exact(queries)
+        error = jnp.where(
+            self.in_range(queries), (self.rounding(queries) / tolerance).max(), jnp.inf
+        )
+        if self.has_matmul:
+            left, right, fixed = lax.stop_gradient((self._left(queries), self._right, queries))
+            squares = lax.cond(error <= 1, lambda _: left @ right, self._fixed_squares, fixed)
+        else:
+            squares = self._fixed_squares(queries)
+        # A derivative loses digits as |q|/h, and a square as |q|²/h², so it bears far more.
+        return self._from_squares(squares, queries, error <= 1000)
 
-    def _from_squares(self, find: Callable[[Array], Array], queries: Array) -> Distances:
-        """However the squares are found, their derivative is that of `by_matmul`."""
-        found = lax.stop_gradient(find(lax.stop_gradient(queries)))
-        squares = _as_product(found, self._left(queries), self._right)
+    def _fixed_squares(self, queries: Array) -> Array:
+        X, metric, columns, queries = lax.stop_gradient(
+            (self.X, self.metric, self._columns, queries)
+        )
+        if self._alone:
+            return _from_one(X, metric, queries)
+        return _by_differences(metric, columns, self._in_units(queries))
+
+    def _from_squares(self, squares: Array, queries: Array, rough: ArrayLike) -> Distances:
+        factors, parts = (
+            (self._left(queries), self._right),
+            (self.metric, self._columns, self._in_units(queries)),
+        )
+        squares = _with_derivative(squares, rough, factors, parts)
         return Distances(root(squares) * self.unit, squares)
 
     def between(self, query: Array, points: Array) -> Array:
@@ -101,21 +112,20 @@ class Space:
         points = self._embedded(queries)
         return jnp.finfo(points.dtype).eps * (points.shape[1] + 2) ** 0.5 * (points**2).sum(1)
 
-    def within(self, queries: Array, tolerance: Array) -> Distances:
-        """Distances whose squares are right to `tolerance`: by matmul if that is good enough."""
-        if not self.has_matmul:
-            return self.exact(queries)
-        accurate = (self.rounding(queries) <= tolerance).all() & self.in_range(queries)
-        left, right = lax.stop_gradient((self._left(queries), self._right))
-        either = functools.partial(lax.cond, accurate, lambda _: left @ right, self._by_differences)
-        return self._from_squares(either, queries)
-
     def _in_units(self, points: Array) -> Array:
         return points * (1 / self.unit) if isinstance(self.metric, Euclidean) else points
 
     def _embedded(self, points: Array) -> Array:
         assert isinstance(self.metric, Embedded)
         return self.metric.embed(self._in_units(points - self._centre))
+
+
+def _by_differences(metric: Metric, columns: Array, queries: Array) -> Array:
+    """`(m, n)` distances; or their squares, if the metric finds those first."""
+    formula = metric.squared if isinstance(metric, (Embedded, Periodic)) else metric.distance
+    pairwise = jax.vmap(jax.vmap(formula, (None, -1)), (0, None))
+    size = tile_size(max(columns.shape[-1], columns.size // 8))
+    return map_tiles(lambda tile: pairwise(tile, columns), queries, size)
 
 
 @jax.custom_batching.custom_vmap
@@ -135,19 +145,24 @@ def _from_many(_: int, batched: Any, *arguments: Any) -> tuple[Array, bool]:
 
 
 @jax.custom_jvp
-def _as_product(value: Array, left: Array, right: Array) -> Array:
-    """`value`, which equals `left @ right` but for rounding, with that product's derivative."""
-    return value
+def _with_derivative(squares: Array, rough: ArrayLike, factors: Any, parts: Any) -> Array:
+    """`squares`, differentiated as the `factors`' product if `rough`, and else by differences."""
+    return squares
 
 
-@_as_product.defjvp
-def _as_product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # A far point's norm may overflow. Its partner is a constant 1, so any finite number will do.
-    left, right = (jnp.nan_to_num(each) for each in primals[1:])
-    product = functools.partial(jnp.matmul, precision="highest")
-    return _as_product(*primals), product(tangents[1], right) + product(
-        lax.optimization_barrier(left.T).T, tangents[2]
-    )
+@_with_derivative.defjvp
+def _with_derivative_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (_, rough, (left, right), parts), (*_, (left_move, right_move), moves) = primals, tangents
+
+    def of_product() -> Array:
+        # The barrier keeps the backward matmul in the orientation that is quick.
+        return left_move @ right + lax.optimization_barrier(left.T).T @ right_move
+
+    def of_differences() -> Array:
+        return jax.jvp(jax.checkpoint(_by_differences), parts, moves)[1]
+
+    with jax.default_matmul_precision("highest"):
+        return _with_derivative(*primals), lax.cond(rough, of_product, of_differences)
 
 
 def _typical_power_of_two(X: Array) -> Array:

@@ -47,9 +47,7 @@ def search(
     `exact` the matmul is trusted, which is good enough to train on.
     """
     X, metric, queries = lax.stop_gradient((X, metric, queries))
-    if isinstance(
-        metric, Cosine
-    ):  # directions rank alike under both metrics, and a matmul is quick
+    if isinstance(metric, Cosine):  # directions rank alike by Euclid, and so by a matmul
         X, queries = (jax.vmap(metric.direction)(each) for each in (X, queries))
         sound = finite_rows(queries) & jnp.isfinite(X).all()
         found = search(X, present, euclidean, jnp.nan_to_num(queries), k, left_out, exact=exact)

@@ -59,9 +59,8 @@ def _total_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     else:
         first = product(tangents[0], columns)
     # The barrier keeps the backward matmul in the orientation that is quick.
-    return product(values, columns), first + product(
-        lax.optimization_barrier(tangents[1].T), values
-    )
+    second = product(lax.optimization_barrier(tangents[1].T), values)
+    return product(values, columns), first + second
 
 
 def weigh(

@@ -40,11 +40,8 @@ def over_windows(
     X, y = data.X[blocks % n], data.y[blocks % n]
     weights = jnp.where(blocks < n, data.weights[blocks % n], 0)
     centres, radii = _balls(data, X)
-    space, sums = (
-        Space(centres, data.metric),
-        jnp.einsum("bi,biv->bv", blocks < n, data.weighted()[blocks % n]),
-    )
-    dense = against(data, labels)
+    sums = jnp.einsum("bi,biv->bv", blocks < n, data.weighted()[blocks % n])
+    space, dense = Space(centres, data.metric), against(data, labels)
 
     def through(capacity: int, gaps: Array, tile: Any) -> Any:
         chosen = smallest(gaps[None], capacity)[1][0]

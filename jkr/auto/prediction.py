@@ -132,9 +132,8 @@ def _read(model: Model, queries: Any) -> tuple[_padding.Batch, np.ndarray]:
         finite = library.isfinite(array).all(1, keepdims=True)
         array = library.where(finite, array[:, list(schema.varying)], np.nan)
     doubts = unseen * Status.EXTRAPOLATED.value + rounded * Status.LOW_PRECISION.value
-    return _inputs.queries_for(model.ends, array)._replace(shape=batch), np.full(
-        m, doubts, np.int32
-    )
+    points = _inputs.queries_for(model.ends, array).points
+    return _padding.Batch(points, batch), np.full(m, doubts, np.int32)
 
 
 def _kind(model: Model, points: Array, _: Any) -> Any:
