@@ -118,9 +118,13 @@ def _pseudoinverse(gram: Array, sizes: Array) -> Array:
     # The flat directions sort first, so they lead the QR. Its own gradient would use TF32; one
     # Newton step toward an orthonormal basis has the same.
     basis, eye = jnp.where(flat, scale * (inverse @ vectors), vectors), jnp.eye(len(gram))
-    null = basis @ lapack(lambda a: solve_triangular(jnp.linalg.qr(a, mode="r"), eye), basis) * flat
+    null = basis @ lapack(_orthonormaliser, basis) * flat
     spread = (eye - null @ (2 * eye - null.T @ null) @ null.T) * scale.T
     return spread @ inverse @ spread.T
+
+
+def _orthonormaliser(basis: Array) -> Array:
+    return solve_triangular(jnp.linalg.qr(basis, mode="r"), jnp.eye(len(basis)))
 
 
 @jax.custom_jvp
