@@ -40,7 +40,7 @@ def queries():
         same(function, *arguments, mesh=mesh)
         same(slopes(function), *arguments, mesh=mesh)
     same(jkr.kernel_estimate, X, y, asked[0], 0.5, mesh=mesh)  # fewer queries than devices
-    same(nearest, *sample(n=5001, m=2051)[::2], mesh=mesh)  # each device asks a tree
+    same(nearest, *sample(n=50_001, m=2051)[::2], mesh=mesh)  # each device asks a tree
     lines = functools.partial(
         jkr.kernel_estimate, h=2.0, degree=1
     )  # enough LAPACK to fill the pool

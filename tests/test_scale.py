@@ -72,6 +72,14 @@ def test_the_sorting_network_ranks_as_numpy_does(rng, n, k):
     assert_close((values, places), (np.sort(scores)[:, :k], np.argsort(scores)[:, :k]), 0)
 
 
+def test_trees_under_vmap_and_grad(rng):
+    X, queries = rounded(rng.normal(size=(2, 5000, 2))), rounded(rng.normal(size=(600, 2)))
+    total = jax.value_and_grad(lambda q, X: jkr.nearest_neighbors(X, q, 1)[0].sum())
+    sums, slopes = jax.jit(jax.vmap(total, (None, 0)))(queries, X)
+    assert_close(sums, [cdist(queries, each).min(1).sum() for each in X])
+    assert_close(np.linalg.norm(slopes, axis=2), np.ones((2, 600)))
+
+
 def test_the_tree_answers_and_keeps_float64(rng, x64):
     X = 1 + 1e-9 * rng.normal(size=(5000, 2))
     search = jax.jit(tree.search, static_argnums=4)

@@ -1,12 +1,12 @@
 """The k nearest rows in a few columns, by scipy's k-d tree. It runs on the host, so on CPU only."""
 
-import functools
 import math
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from jax.experimental.buffer_callback import buffer_callback
 from scipy.spatial import KDTree
 
 from jkr._engine.leaving import LeftOut, hidden
@@ -27,17 +27,23 @@ def search(
 ) -> tuple[Array, Array]:
     """As `nearest.search`, and whether it finished. It gives up where a dense pass is quicker."""
     shapes = jax.ShapeDtypeStruct((len(queries), k), np.int32), jax.ShapeDtypeStruct((), bool)
-    on_host = functools.partial(_on_host, k=k)
-    arguments = X, present, metric, queries, left_out
-    return jax.pure_callback(on_host, shapes, *arguments, vmap_method="sequential")
+
+    def fill(_context: Any, outputs: Any, *buffers: Any) -> None:
+        for output, value in zip(outputs, _on_host(k, *jax.tree.map(np.asarray, buffers))):
+            np.asarray(output)[...] = value
+
+    # `pure_callback` copies its arguments on XLA's thread pool, and hangs if callbacks fill it.
+    call = buffer_callback(fill, shapes, vmap_method="sequential")
+    return call(X, present, metric, queries, left_out)
 
 
-def _on_host(*arguments: Any, k: int) -> tuple[np.ndarray, np.ndarray]:
-    X, present, metric, queries, left_out = jax.tree.map(np.asarray, arguments)
+def _on_host(
+    k: int, X: np.ndarray, present: np.ndarray, metric: Metric, queries: np.ndarray, left_out: Any
+) -> tuple[np.ndarray, bool]:
     found, rows = np.full((len(queries), k), -1, np.int32), np.flatnonzero(present)
     points, asked = (_coordinates(each, metric) for each in (X.take(rows, 0), queries))
     if not (len(rows) and all(np.abs(each).max() < 1e30 for each in (points, asked))):
-        return found, np.asarray(False)
+        return found, False
     periods = np.broadcast_to(metric.periods, X.shape[1]) if isinstance(metric, Periodic) else None
     tree = KDTree(points, 32, balanced_tree=False, boxsize=periods)
     norm, rows = {Manhattan: 1, Chebyshev: np.inf}.get(type(metric), 2), np.append(rows, -1)
@@ -62,7 +68,7 @@ def _on_host(*arguments: Any, k: int) -> tuple[np.ndarray, np.ndarray]:
     while len(pending) and (budget := budget - len(pending) * count) >= 0:
         batches = np.array_split(pending, -(-len(pending) * count // _BATCH))
         pending, count = np.concatenate([unsettled(each, count) for each in batches]), 4 * count
-    return found, np.asarray(len(pending) == 0)
+    return found, len(pending) == 0
 
 
 @np.errstate(invalid="ignore", over="ignore")
