@@ -27,6 +27,10 @@ def static(**options: Any) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree(cls: type[T]) -> type[T]:
     """Makes a class a frozen dataclass that JAX can flatten."""
+    # JAX takes dataclasses with the same fields for one structure, and `jit` may then run the
+    # program of one metric for another. A static field with the class's name tells them apart.
+    cls.__annotations__ = inspect.get_annotations(cls) | {"_kind": str}
+    cls._kind = static(default=cls.__name__, kw_only=True, repr=False)  # type: ignore[attr-defined]
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 

@@ -91,6 +91,14 @@ def test_new_numbers_of_rows_and_queries_compile_nothing(name, compilations):
     assert not compilations
 
 
+def test_no_two_metrics_can_share_a_compiled_program():
+    m = jkr.metrics
+    kinds = [m.euclidean, m.manhattan, m.chebyshev, m.haversine, m.cosine, m.hamming]
+    kinds += [m.scaled([1.0]), m.periodic([1.0]), m.linear([[1.0]])]
+    structures = [jax.tree.structure(each) for each in kinds]
+    assert [structures.count(each) for each in structures] == [1] * len(kinds)
+
+
 def test_new_parameters_and_reused_functions_compile_nothing(compilations):
     a = inputs()
 

@@ -14,7 +14,14 @@ from jkr._data import Data
 from jkr._engine import line, tree
 from jkr._engine.distances import Space
 from jkr._engine.leaving import LeftOut, hidden, shuffled
-from jkr._engine.ranking import block_size, in_order, ranks_roughly, roughly_smallest, smallest
+from jkr._engine.ranking import (
+    NETWORK,
+    block_size,
+    in_order,
+    ranks_roughly,
+    roughly_smallest,
+    smallest,
+)
 from jkr._engine.tiles import map_tiles, tile_size
 from jkr._jax import finite_rows, on_cpu
 from jkr.metrics import Cosine, Embedded, Metric, euclidean
@@ -58,7 +65,9 @@ def search(
         out = None if left_out is None or labels is None else LeftOut(left_out.rows, labels)
 
         def in_jax() -> Array:
-            if line.pays(X, metric, len(queries), k):
+            # One pass of the sorting network is as quick as the line, and compiles sooner.
+            one_pass = not exact and len(X) <= NETWORK and ranks_roughly(len(queries), len(X), k)
+            if line.pays(X, metric, len(queries), k) and not one_pass:
                 return line.search(X, present, queries, k, out)
             return _among_all(X, present, metric, queries, k, out, exact)
 

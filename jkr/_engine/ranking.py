@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jkr._jax import on_cpu
 
-_NETWORK = 256  # the most scores that `roughly_smallest` sorts at once
+NETWORK = 256  # the most scores that `roughly_smallest` sorts at once
 
 
 def block_size(n: int, k: int) -> int:
@@ -49,13 +49,13 @@ def in_order(values: Array) -> tuple[Array, Array]:
 
 def ranks_roughly(m: int, n: int, k: int) -> bool:
     """Whether `roughly_smallest` is quicker. A CPU's `top_k` keeps a heap, on one core."""
-    return on_cpu() and m >= 32 and n <= 2**15 and 16 <= k <= _NETWORK // 4
+    return on_cpu() and m >= 32 and n <= 2**15 and 16 <= k <= NETWORK // 4
 
 
 def roughly_smallest(scores: Array, k: int) -> tuple[Array, Array]:
     """`smallest` for scores that are not negative, where those within 0.003% count as tied."""
-    (m, n), stack = scores.shape, _NETWORK // k
-    if n <= _NETWORK:
+    (m, n), stack = scores.shape, NETWORK // k
+    if n <= NETWORK:
         return _by_network(scores, k)
     stacks = jnp.pad(scores, ((0, 0), (0, -n % stack)), constant_values=jnp.inf).reshape(
         m, stack, -1
@@ -85,9 +85,9 @@ def _by_network(scores: Array, k: int) -> tuple[Array, Array]:
     padded = jnp.pad(
         scores.astype(jnp.float32), ((0, 0), (0, len(place) - n)), constant_values=jnp.inf
     )
-    keys = lax.bitcast_convert_type(padded, jnp.int32) & -_NETWORK | place
+    keys = lax.bitcast_convert_type(padded, jnp.int32) & -NETWORK | place
     keys = lax.scan(exchange, keys.T, (partners, lower))[0][:k].T
-    return lax.bitcast_convert_type(keys & -_NETWORK, jnp.float32), keys & (_NETWORK - 1)
+    return lax.bitcast_convert_type(keys & -NETWORK, jnp.float32), keys & (NETWORK - 1)
 
 
 def _picked(rows: Array, places: Array) -> Array:

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
-from scipy.spatial import KDTree
 
 from jkr._engine.leaving import LeftOut, hidden
 from jkr.metrics import Chebyshev, Haversine, Linear, Manhattan, Metric, Periodic, Scaled
@@ -40,6 +39,8 @@ def search(
 def _on_host(
     k: int, X: np.ndarray, present: np.ndarray, metric: Metric, queries: np.ndarray, left_out: Any
 ) -> tuple[np.ndarray, bool]:
+    from scipy.spatial import KDTree  # here, since it would add a fifth to `import jkr`
+
     found, rows = np.full((len(queries), k), -1, np.int32), np.flatnonzero(present)
     points, asked = (_coordinates(each, metric) for each in (X.take(rows, 0), queries))
     if not (len(rows) and all(np.abs(each).max() < 1e30 for each in (points, asked))):
