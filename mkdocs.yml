@@ -17,6 +17,7 @@ nav:
   - From other libraries: migrating.md
   - Limits: limits.md
   - Benchmarks: benchmarks.md
+  - The time of every call: calls.md
   - API: api.md
 
 markdown_extensions: [pymdownx.superfences]
