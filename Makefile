@@ -5,13 +5,20 @@ VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
 GROUPS := demo dev docs peers
 
-.PHONY: demo test docs notebooks lint format benchmark accelerator lock clean
+.PHONY: demo test test-portable test-floors docs notebooks lint format benchmark accelerator lock clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev.installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# The battery and one fit of each kind: what CI runs again on other versions of JAX.
+test-portable: $(VENV)/dev.installed
+	$(BIN)/python -m pytest -n 2 -m portable $(ARGS)
+
+test-floors: .venv-floors/installed
+	.venv-floors/bin/python -m pytest -n 2 -m portable tests/test_battery.py tests/test_portable.py $(ARGS)
 
 docs: $(VENV)/docs.installed
 	$(BIN)/mkdocs build
@@ -63,6 +70,14 @@ $(VENV)/pip.upgraded: | $(BIN)/python
 
 $(GROUPS:%=$(VENV)/%.installed): $(VENV)/%.installed: pyproject.toml requirements.lock $(VENV)/pip.upgraded
 	$(BIN)/python -m pip install --quiet --no-compile --constraint requirements.lock --group $* --editable .
+	@touch $@
+
+# Each `name>=version` of pyproject.toml becomes `name==version`.
+.venv-floors/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-floors
+	grep -oE '"[a-z-]+>=[0-9.]+"' pyproject.toml | grep -v hatchling | tr -d '"' | tr '>' '=' > $(@D)/floors.txt
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $(@D)/floors.txt --group floors --editable .
 	@touch $@
 
 $(BIN)/uv: | $(BIN)/python

@@ -11,6 +11,9 @@ import pytest
 import jkr
 
 matplotlib.use("agg")
+# Research code runs under these, and whatever passes them passes the lenient defaults.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
 @pytest.fixture(autouse=True, scope="session")

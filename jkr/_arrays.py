@@ -7,11 +7,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
+
+_IS_TRACER: dict[type, bool] = {}
 
 
 def is_traced(*arrays: Any) -> bool:
-    return any(isinstance(array, Tracer) for array in arrays)
+    return any(map(_is_tracer, arrays))
+
+
+def _is_tracer(value: Any) -> bool:
+    """JAX promises no name for its tracers, but one has no devices. Asking is slow, so ask once."""
+    if type(value) not in _IS_TRACER:
+        try:
+            _IS_TRACER[type(value)] = isinstance(value, jax.Array) and not value.devices()
+        except jax.errors.ConcretizationTypeError:
+            _IS_TRACER[type(value)] = True
+    return _IS_TRACER[type(value)]
 
 
 def xp(*arrays: Any) -> ModuleType:
@@ -50,6 +61,25 @@ def missing(values: np.ndarray) -> np.ndarray:
     return np.array([is_missing(value) for value in values], bool)
 
 
+def with_gaps(values: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Labels or ids of any type, and where they are missing or masked."""
+    array = np.asarray(values)
+    is_text = array.dtype.kind in "US" and not isinstance(values, np.ndarray)
+    entries = np.asarray(values, object) if is_text else array  # NumPy would write NaN as "nan"
+    gaps = missing(entries.ravel()).reshape(array.shape)
+    if hasattr(values, "is_null"):  # pyarrow may convert a null to any of the other labels
+        gaps |= np.asarray(values.is_null())
+    return array, (gaps | np.ma.getmaskarray(values)) if np.ma.isMaskedArray(values) else gaps
+
+
+def column_names(table: Any) -> list[Any] | None:
+    """Of a pandas, polars or pyarrow table. In the last, `columns` holds the values."""
+    for attribute in ("column_names", "columns"):
+        if hasattr(type(table), attribute):
+            return list(getattr(table, attribute))
+    return None
+
+
 def _from_objects(array: np.ndarray, source: Any, name: str) -> np.ndarray:
     """Mixed columns as float64, with NaN for None and pandas' NA."""
     floats = np.empty(array.shape)
@@ -59,7 +89,7 @@ def _from_objects(array: np.ndarray, source: Any, name: str) -> np.ndarray:
         elif hasattr(entry, "__float__") and not isinstance(entry, str):
             floats[index] = entry
         else:
-            names = getattr(source, "columns", None)
+            names = column_names(source)
             place = "it" if names is None else f"column {names[index[1]]!r}"
             raise TypeError(
                 f"{name} must hold real numbers, but {place} has {entry!r}; encode it as numbers"

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkr import cross_validation, lepski
+from jkr import _strays, cross_validation, lepski
 from jkr._data import Data
 from jkr._engine import estimates
 from jkr._engine.pairs import View, over_pairs
@@ -26,7 +26,7 @@ _STANDARD_ERRORS = 1.0  # by which adapting must win, since it is the best of ma
 def calibrate(
     data: Data, kernel: Kernel = box, *, degree: int = 0, knots: int = KNOTS, inclusive: bool = True
 ) -> Rule:
-    data = lax.stop_gradient(data.cleaned())
+    data = _strays.for_tuning(data)
     rows = cross_validation.probes(data, _PROBES)
     grid = jnp.geomspace(*cross_validation.scales(data, kernel), knots)
     noise = _noise_variances(data, rows)

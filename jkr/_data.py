@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkr._jax import along, finite_rows, nan_unless, pytree, ratio, root, static
+from jkr._jax import along, finite_rows, nan_unless, pytree, ratio, static
 from jkr.metrics import Metric
 
 T = TypeVar("T")
@@ -19,14 +19,14 @@ T = TypeVar("T")
 
 @pytree
 class Data:
-    """Training rows. The user's X is `X + origin`, and their y is `y + level`."""
+    """Training rows. The user's X is `X + origin.sum(0)`, and their y is `y + level`."""
 
     X: Array  # (n, d), or (n, *point) under a user's metric
     y: Array  # (n, k)
     weights: Array  # (n,)
     groups: Array | None  # (n,), codes below n
     metric: Metric
-    origin: Array
+    origin: Array  # (2, d): a head and a tail, which hold more digits than one float
     level: Array  # (k,)
     point: tuple[int, ...] = static()
     output: tuple[int, ...] = static()
@@ -69,12 +69,6 @@ class Data:
     def average(self, values: Array) -> Array:
         """The weighted mean over the rows."""
         return ratio((along(self.weights, values) * values).sum(0), self.weights.sum())
-
-    def spread(self, values: Array) -> Array:
-        """The weighted standard deviation of each column, in any units; exactly 0 if constant."""
-        size = lax.stop_gradient(values.max(0) - values.min(0))
-        unit = (values - lax.stop_gradient(values.min(0))) * ratio(1, size)
-        return size * root(self.average((unit - self.average(unit)) ** 2))
 
     def checked(self, results: T) -> T:
         """Makes every float NaN if the data were bad; by a product, so gradients are NaN too."""

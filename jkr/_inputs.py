@@ -7,9 +7,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jkr._arrays import count, is_traced, missing, numeric, positive, require, to_float, xp
+from jkr._arrays import (
+    column_names,
+    count,
+    is_traced,
+    numeric,
+    positive,
+    require,
+    to_float,
+    with_gaps,
+    xp,
+)
 from jkr._data import Data
+from jkr._jax import own_settings
 from jkr._padding import Batch, grown
+from jkr._wild import GAP
 from jkr.metrics import Custom, Metric, MetricLike, as_metric, euclidean
 
 
@@ -23,7 +35,7 @@ def rows(
 ) -> Data:
     """Training rows for a function that takes no queries."""
     return _rows(
-        numeric(X, "X"), _names(X), y, as_metric(metric), weights, groups, y_name, centre=True
+        numeric(X, "X"), column_names(X), y, as_metric(metric), weights, groups, y_name, centre=True
     )
 
 
@@ -37,11 +49,8 @@ def rows_and_queries(
     y_name: str = "y",
 ) -> tuple[Data, Batch]:
     """Training rows and queries, in one dtype and about one origin. Concrete queries are padded."""
-    names, metric = _names(X), as_metric(metric)
-    present = _names(queries)
-    if names is not None and present is not None and present != names:
-        queries = queries[[present[i] for i in places(names, present)]]
-    points, asked = numeric(X, "X"), numeric(queries, "queries")
+    names, metric = column_names(X), as_metric(metric)
+    points, asked = numeric(X, "X"), numeric(by_name(queries, names), "queries")
     if metric.discrete and asked.dtype.kind == "f" and points.dtype.kind != "f":
         points = points.astype(float)
     # Centring rounded queries would hide how coarse they are.
@@ -57,18 +66,30 @@ def queries_for(data: Data, queries: Any) -> Batch:
     array = array.reshape(math.prod(batch), *data.X.shape[1:])
     if data.X.dtype.kind != "f":
         return Batch(_codes(array, "queries"), batch)
-    origin = data.origin if is_traced(data.origin) else np.asarray(data.origin)
-    if is_exact(array) and not is_traced(origin):
-        array = array.astype(np.float64, copy=False)
-    return Batch(to_float(array - origin), batch)
+    if is_exact(array) and not is_traced(data.origin):
+        return Batch(to_float(_less(array, np.asarray(data.origin))), batch)
+    head, tail = data.origin if is_traced(data.origin) else np.asarray(data.origin)
+    with own_settings():
+        return Batch(to_float(array) - head - tail, batch)
 
 
-def places(names: Sequence[Any], present: Sequence[Any]) -> list[int]:
-    """Where each named column of X lies among those of the queries."""
+def by_name(queries: Any, names: Sequence[Any] | None) -> Any:
+    """A table's columns, or the entries of a pandas row, in the order of the `names` of X."""
+    if names is None:
+        return queries
+    present = column_names(queries)
+    if present is None and len(names) > 1 and hasattr(queries, "to_frame"):
+        labels = list(getattr(queries, "index", ()))
+        if set(labels) & set(names):
+            queries, present = queries.to_frame().T.infer_objects(), labels
+            return by_name(queries, names).iloc[0]
+    if present is None or present == list(names):
+        return queries
     for name in names:
         if name not in present:
-            raise ValueError(f"queries lack the column {name!r} of X; they have {list(present)}")
-    return [present.index(name) for name in names]
+            raise ValueError(f"queries lack the column {name!r} of X; they have {present}")
+    is_arrow = hasattr(type(queries), "column_names")
+    return queries.select(list(names)) if is_arrow else queries[list(names)]
 
 
 def bandwidth(h: Any, queries: Batch) -> Any:
@@ -123,12 +144,13 @@ def _rows(
     weights = _weights(weights, X.shape)
     points = X if isinstance(metric, Custom) else X.reshape(n, -1)
     if metric.discrete and X.dtype.kind != "f":
-        points, origin = _codes(points, "X"), to_float(np.zeros(()))
+        points, origin = _codes(points, "X"), to_float(np.zeros((2, 1)))
     else:
         points, origin = _floats(points, weights, "X", names, centre and metric.shift_invariant)
     if not is_traced(points, weights) and not metric.total:
         metric.check(np.where((weights > 0).reshape(n, *[1] * (points.ndim - 1)), points, 1), "X")
-    values, level = _floats(outputs.reshape(n, outputs.size // n), weights, y_name, _names(y), True)
+    outputs, output = outputs.reshape(n, outputs.size // n), outputs.shape[1:]
+    values, (level, tail) = _floats(outputs, weights, y_name, column_names(y), True)
     return Data(
         X=points,
         y=values,
@@ -136,14 +158,10 @@ def _rows(
         groups=None if groups is None else _groups(groups, weights, X.shape),
         metric=metric,
         origin=origin,
-        level=level,
+        level=level + tail,
         point=point,
-        output=outputs.shape[1:],
+        output=output,
     )
-
-
-def _names(table: Any) -> list[Any] | None:
-    return list(table.columns) if hasattr(table, "columns") else None
 
 
 def is_exact(array: Any) -> bool:
@@ -152,16 +170,18 @@ def is_exact(array: Any) -> bool:
 
 
 def _floats(array: Any, weights: Any, name: str, names: Any, centre: bool) -> tuple[Any, Any]:
-    """Checks the rows of non-zero weight; returns them as floats, and the shift taken off."""
-    shift = to_float(np.zeros(array.shape[1:]))
+    """Checks the rows of non-zero weight; returns them as floats, and the origin taken off."""
+    origin = to_float(np.zeros((2, *array.shape[1:])))
     if is_traced(array):
-        return to_float(array), shift
+        return to_float(array), origin
     if centre and is_exact(array):
         # With traced weights nobody knows yet which rows are padding.
         known = np.ones(len(array), bool) if is_traced(weights) else weights > 0
-        array = array.astype(np.float64, copy=False)
-        shift = to_float(_least_shift(array if known.all() else array[known]))
-        array = array - shift if shift.any() else array
+        shift = _least_shift(array if known.all() else array[known])
+        if shift.any():
+            origin[0] = shift
+            origin[1] = _less(shift, origin)
+            array = _less(array, origin)
     floats = to_float(array)
     if not is_traced(weights) and not np.isfinite(floats).all():
         flat = floats.reshape(len(floats), -1)
@@ -170,18 +190,34 @@ def _floats(array: Any, weights: Any, name: str, names: Any, centre: bool) -> tu
         if flat.shape[1] == 1 and names is None:
             good, flat = good[:, 0], flat[:, 0]
         require(good, flat, name, message, names)
-    return floats, shift
+    return floats, origin
 
 
 def _least_shift(array: np.ndarray) -> np.ndarray:
-    """The point of each column's range nearest to 0. Subtracting it makes no entry larger."""
-    sample = array[:: 1 + len(array) // 64]
-    if ((sample.min(0) <= 0) & (sample.max(0) >= 0)).all():
+    """The point of each column's range nearest to 0. Subtracting it makes no entry larger.
+
+    It stays within reach of the bulk, or a zero among timestamps would undo it.
+    """
+    sample = np.sort(array[:: 1 + len(array) // 64], 0).astype(np.float64)
+    low, high = sample[len(sample) // 4], sample[-1 - len(sample) // 4]
+    if ((low <= 0) & (high >= 0)).all():
         return np.zeros(array.shape[1:])
     # NumPy reduces slowly across short rows.
     columns = np.asfortranarray(array) if array[0].size < 16 else array
-    nearest = np.clip(0, np.fmin.reduce(columns, 0), np.fmax.reduce(columns, 0))
+    with np.errstate(invalid="ignore", over="ignore"):
+        least = np.fmax(np.fmin.reduce(columns, 0), low - GAP * (high - low))
+        most = np.fmin(np.fmax.reduce(columns, 0), high + GAP * (high - low))
+    nearest = np.clip(0, least, most)
     return np.where(np.isfinite(to_float(nearest)), nearest, 0)
+
+
+def _less(array: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """`array − origin.sum(0)` in float64; exact even for integers that a float64 would round."""
+    head, tail = origin.astype(np.float64)
+    if array.dtype.kind in "iu" and array.dtype.itemsize == 8:
+        last_bits = array & 0xFFF
+        return (array - last_bits) - head + last_bits - tail
+    return array - head - tail
 
 
 def _codes(array: Any, name: str) -> Any:
@@ -214,8 +250,8 @@ def _groups(groups: Any, weights: Any, shape: tuple[int, ...]) -> Any:
     if is_traced(groups):
         ids = _one_per_row(groups, "groups", shape)
         return xp(ids).searchsorted(xp(ids).sort(ids), ids).astype(np.int32)
-    ids = _one_per_row(np.asarray(groups), "groups", shape)
-    known = ~missing(ids)
+    ids, gaps = (_one_per_row(each, "groups", shape) for each in with_gaps(groups))
+    known = ~gaps
     require(known | (weights == 0), ids, "groups", "must have no missing value")
     codes = np.zeros(len(ids), np.int32)
     codes[known] = np.unique(ids[known], return_inverse=True)[1]

@@ -1,9 +1,10 @@
 """The habits that all of jkr's JAX code shares: pytrees, compilation and guarded arithmetic."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar, cast, dataclass_transform
 
 import jax
@@ -41,8 +42,40 @@ def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.tree_util.Partial(function) if is_plain and not is_partial else function
 
 
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """No TF32 or bfloat16 in a matmul, and NumPy's promotion rules, whatever the caller has set.
+
+    JAX traces a custom derivative or batching rule later, under the caller's settings, so each
+    such rule needs this too.
+    """
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def refuse_gradients(inputs: T, function: str, instead: str) -> T:
+    """`inputs`; but differentiating them raises, where stopping the gradient would give zeros."""
+
+    def refuse(primals: Any, tangents: Any) -> Any:
+        zero = jax.custom_derivatives.SymbolicZero
+        if not all(isinstance(each, zero) for each in jax.tree.leaves(tangents)):
+            raise TypeError(
+                f"{function} is not differentiable in its data. Pass them through "
+                f"jax.lax.stop_gradient to hold the fit fixed, or differentiate {instead}"
+            )
+        return primals[0], tangents[0]
+
+    guard = jax.custom_jvp(lambda inputs: inputs)
+    guard.defjvp(refuse, symbolic_zeros=True)
+    return guard(inputs)
+
+
 def compiled(function: F) -> F:
-    """`jax.jit` with keyword-only arguments static, and no TF32 or bfloat16 in any matmul.
+    """`jax.jit` with keyword-only arguments static, under `own_settings`.
 
     A keyword `mesh` is taken over: the function is then run on every device of that mesh.
     """
@@ -50,7 +83,7 @@ def compiled(function: F) -> F:
     @functools.wraps(function)
     def precise(*args: Any, mesh: Mesh | None = None, **kwargs: Any) -> Any:
         call = functools.partial(function, **kwargs)
-        with jax.default_matmul_precision("highest"):
+        with own_settings():
             return call(*args) if mesh is None else _devices.on_each(call, mesh, *args)
 
     parameters = inspect.signature(function).parameters.values()

@@ -1,4 +1,4 @@
-"""Notices when floats are too coarse for a bandwidth, as with timestamps cast to float32."""
+"""Notices when floats are too coarse: for a bandwidth, as with float32 timestamps, or for y."""
 
 from typing import Any
 
@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from jkr._arrays import is_traced
 from jkr._data import Data, Queries
-from jkr._jax import along
+from jkr._jax import along, ratio
+from jkr._wild import mean_and_sd
 from jkr.metrics import Embedded, Gower
 
 
@@ -47,6 +48,25 @@ def judge(data: Data, queries: Queries, h: Array, empty: Array) -> tuple[Array, 
 def typical(data: Data) -> Array:
     """The finest spacing of floats within the rows' range: what an offset costs everywhere."""
     return spacing(data, jnp.zeros_like(data.X[:1]))[1][0]
+
+
+def of_y(data: Data) -> Array:
+    """The spacing of floats at the level of y, over the sd of y; the worst among the outputs."""
+    y, level, weights = lax.stop_gradient((data.y, data.level, data.weights))
+    sd = mean_and_sd(y, weights[:, None])[1]
+    step = jnp.nextafter(jnp.abs(level), jnp.inf) - jnp.abs(level)
+    # A y that varies only by the rounding of a float64 is a constant.
+    return jnp.max(jnp.where(sd > 1e-6 * step, ratio(step, sd), 0), initial=0)
+
+
+def refuse_if_y_is_lost(coarseness: Any) -> None:
+    """Raises if a float cannot show any of the variation of y, when that is known."""
+    if not is_traced(coarseness) and np.asarray(coarseness) > 1:
+        raise ValueError(
+            f"y would lose its precision: {coarseness.dtype} values this large are spaced "
+            f"{float(coarseness):.3g} times wider than its standard deviation. Subtract an offset "
+            "from y, or enable x64"
+        )
 
 
 def refuse_if_lost(worst: Any) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jkr import _inputs, _padding, _precision
+from jkr import _inputs, _padding, _precision, _strays
 from jkr._data import Data
 from jkr._engine import estimates, leaving
 from jkr._engine.leaving import LeftOut
@@ -28,9 +28,9 @@ class Probes(NamedTuple):
     left_out: LeftOut
 
     def risk(self, errors: Array) -> Array:
-        """The weighted mean over the last axis."""
+        """The weighted mean over the last axis; inf for a candidate that failed."""
         total = (jnp.where(self.weights > 0, errors, 0) * self.weights).sum(-1)
-        return ratio(total, self.weights.sum())
+        return ratio(jnp.where(jnp.isnan(total), jnp.inf, total), self.weights.sum())
 
 
 def cv_bandwidth(
@@ -47,7 +47,8 @@ def cv_bandwidth(
     """The bandwidth with the least leave-one-out squared error, summed over the outputs.
 
     A row is left out with its group, and with its exact copies, four at a time; copies that stayed
-    in would pull h to 0. Ties go to the widest bandwidth.
+    in would pull h to 0. Ties go to the widest bandwidth. A few rows with a wild cell are
+    ignored. Under `grad` the result is a constant.
 
     Args:
         X: `(n, *point)` training points.
@@ -78,7 +79,7 @@ def cv_bandwidth(
 def _cv_bandwidth(
     data: Data, grid: Array | None, kernel: Kernel, *, degree: int
 ) -> tuple[Array, Array]:
-    data = lax.stop_gradient(data.cleaned())
+    data = _strays.for_tuning(data)
     rows = probes(data, len(data.X))
     if grid is None:
         h, _ = search(data, rows, kernel, degree)
@@ -102,17 +103,20 @@ def probes(data: Data, most: int) -> Probes:
 def scales(data: Data, kernel: Kernel) -> tuple[Array, Array]:
     """The narrowest and the widest bandwidth worth trying."""
 
+    inside = _strays.inlier_rows(data)
+
     def on_query(_: Data, view: View) -> tuple[Array, Array]:
-        distances = view.distances.plain
+        distances = jnp.where(inside, view.distances.plain, 0)
         return jnp.where(distances > 0, distances, jnp.inf).min(), distances.max()
 
-    index = leaving.shuffled(data.weights)[:256]
+    index = leaving.shuffled(inside)[:256]
     nearest, farthest = over_pairs(on_query, data, data.X[index])
-    spacing = jnp.nanquantile(
-        jnp.where(data.weights[index] > 0, nearest, jnp.nan), 0.25, method="lower"
-    )
+    spacing = jnp.nanquantile(jnp.where(inside[index], nearest, jnp.nan), 0.25, method="lower")
     # In many columns, a kernel with tails does best far below the distance to the nearest row.
-    low, high = spacing / (2 if kernel.compact else 8), 2 * farthest.max()
+    low, high = (
+        spacing / (2 if kernel.compact else 8),
+        2 * jnp.where(inside[index], farthest, 0).max(),
+    )
     return jnp.where(high == 0, 1, low), jnp.where(high == 0, 2, high)
 
 

@@ -13,6 +13,7 @@ Any function of u that JAX can trace serves as a kernel. Constant factors do not
 | `truncated_gaussian` | exp(−u²/2) for u ≤ 1 |
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -43,13 +44,23 @@ class Kernel:
     profile: KernelLike
     in_logs: bool = static(default=False)  # `profile` is ln K
     compact: bool = static(default=False)  # K is `profile` on u ≤ 1, and 0 beyond
-    name: str = static(default="custom")
+    name: str = static(default="custom")  # for messages only
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether K is exp(−u²/2), which needs no square root and bears a matmul's rounding."""
+        return _function_of(self.profile) is _log_gaussian and self.in_logs and not self.compact
+
+    @property
+    def is_box(self) -> bool:
+        """Whether K is flat on a ball, so that sums over many balls are cumulative."""
+        return _function_of(self.profile) is _box and self.compact and not self.in_logs
 
     def __call__(self, u: ArrayLike) -> Array:
         u = jnp.abs(jnp.asarray(u, float))
-        if self.compact:
-            return jnp.where(u > 1, 0, self.profile(jnp.where(u > 1, 1, u)))
-        return jnp.exp(self.profile(u)) if self.in_logs else jnp.asarray(self.profile(u), float)
+        values = jnp.asarray(self.profile(jnp.where(u > 1, 1, u) if self.compact else u), float)
+        values = jnp.exp(values) if self.in_logs else values
+        return jnp.where(u > 1, 0, values) if self.compact else values
 
 
 def from_log(log_K: KernelLike) -> Kernel:
@@ -67,7 +78,12 @@ def as_kernel(kernel: KernelLike) -> Kernel:
     """Wraps a user's function."""
     if not callable(kernel):
         raise TypeError(f"kernel must be one of jkr.kernels or a function K(u); got {kernel!r}")
-    return kernel if isinstance(kernel, Kernel) else Kernel(as_pytree(kernel))
+    kernel = kernel if isinstance(kernel, Kernel) else Kernel(kernel)
+    return dataclasses.replace(kernel, profile=as_pytree(kernel.profile))
+
+
+def _function_of(profile: KernelLike) -> KernelLike:
+    return getattr(profile, "func", profile)
 
 
 def _log_gaussian(u: Array) -> Array:

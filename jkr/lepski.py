@@ -16,7 +16,7 @@ from jkr import _devices, _inputs, _padding, _precision
 from jkr._data import Data, Queries
 from jkr._engine import estimates
 from jkr._engine.leaving import LeftOut
-from jkr._jax import compiled, finite_rows, nan_unless, pytree, ratio, static
+from jkr._jax import compiled, finite_rows, nan_unless, own_settings, pytree, ratio, static
 from jkr._padding import Batch
 from jkr.kernels import Kernel, box
 from jkr.metrics import Metric
@@ -53,6 +53,7 @@ class Rule:
     degree: int = static(default=0)
     inclusive: bool = static(default=False)
 
+    @own_settings()
     def half_width(self, sigma_hat: ArrayLike) -> Array:
         """√(2σ̂ₕ), with a last axis for the outputs."""
         return jnp.sqrt(2 * sigma_hat)[..., None] * self.output_scales
@@ -167,7 +168,7 @@ def _bounds(
     """σ̂ₕ and Ĥₓ. `masses` are those of the rule's kernel, if they are at hand."""
     kernel = rule.kernel if rule.smooth_counts else box
     sums = {}
-    if masses is not None and (rule.smooth_counts or rule.kernel.name == "box"):
+    if masses is not None and (rule.smooth_counts or rule.kernel.is_box):
         sums[1.0] = masses
     rows = dataclasses.replace(data, y=data.y[:, :0])
     for radius in sorted({rule.variance_radius, rule.count_radius} - set(sums)):
@@ -251,11 +252,12 @@ def _select(data: Data, points: Array, rule: Rule, *, mesh: Mesh | None = None) 
         queries.checked(data, choice.mean + data.level),
     )
     finite = finite_rows(mean)
+    coarseness, _ = _precision.judge(data, queries, choice.bandwidth, empty)
     status = flags(
         EMPTY_BALL=finite & empty,
         NO_ADMISSIBLE=finite & ~choice.admissible,
         NON_FINITE=~finite,
-        LOW_PRECISION=finite & (_precision.judge(data, queries, choice.bandwidth, empty)[0] > 0.01),
+        LOW_PRECISION=finite & (jnp.maximum(coarseness, _precision.of_y(data)) > 0.01),
     )
     rest = nan_unless(finite, (choice.bandwidth, choice.sigma_hat))
     return Selection(data.outputs(mean), *rest, status)

@@ -26,7 +26,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jkr._arrays import numeric, require, xp
-from jkr._jax import as_pytree, pytree, ratio, root
+from jkr._jax import as_pytree, compiled, own_settings, pytree, ratio, root
+from jkr._wild import inliers
 
 __all__ = [
     "Metric",
@@ -50,9 +51,9 @@ MetricLike = Callable[[Array, Array], Array]
 class Metric:
     """A metric as a pytree. Calling it gives the distance between two points."""
 
-    shift_invariant: ClassVar[bool] = True  # so inputs can be centred before they are rounded
+    shift_invariant: ClassVar[bool] = False  # so inputs can be centred before they are rounded
     has_offsets: ClassVar[bool] = True
-    monotone: ClassVar[bool] = True  # in one column, ρ grows with |a − b|
+    monotone: ClassVar[bool] = False  # in one column ρ grows with |a − b|, so columns have ends
     total: ClassVar[bool] = True  # finite points never give NaN
     discrete: ClassVar[bool] = False  # integers stay integers, and rounding is not judged
 
@@ -61,6 +62,7 @@ class Metric:
         """Whether the engine's indexes know this metric, as they cannot know a user's subclass."""
         return self.has_offsets and type(self).__module__ == __name__
 
+    @own_settings()
     def __call__(self, a: ArrayLike, b: ArrayLike) -> Array:
         dtype = None if self.discrete else float
         return self.distance(jnp.asarray(a, dtype).ravel(), jnp.asarray(b, dtype).ravel())
@@ -92,6 +94,8 @@ class Metric:
 class Embedded(Metric):
     """A metric that is Euclidean after a linear map, so that a matmul can give its distances."""
 
+    shift_invariant = monotone = True
+
     def embed(self, points: Array) -> Array:
         """Applies the map to the last axis."""
         return points
@@ -116,6 +120,7 @@ def _sum_columns(term: Callable[..., Array], *vectors: Array) -> Array:
 
 
 @_sum_columns.defjvp
+@own_settings()
 def _sum_columns_jvp(term: Callable[..., Array], vectors: Any, tangents: Any) -> Any:
     def total(*vectors: Array) -> Array:
         # Unrolled, the transpose has a reduction for each column: quick, but slow to compile.
@@ -182,12 +187,16 @@ class Linear(Embedded):
 
 @pytree
 class Manhattan(Metric):
+    shift_invariant = monotone = True
+
     def distance(self, a: Array, b: Array) -> Array:
         return _sum_columns(_gap, a, b)
 
 
 @pytree
 class Chebyshev(Metric):
+    shift_invariant = monotone = True
+
     def distance(self, a: Array, b: Array) -> Array:
         return _fold_columns(jnp.maximum, _gap, a, b) if a.size <= 128 else _gap(a, b).max()
 
@@ -195,7 +204,7 @@ class Chebyshev(Metric):
 @pytree
 class Periodic(Metric):
     periods: Array  # 0 where a column has none
-    monotone = False
+    shift_invariant = True
 
     def squared(self, a: Array, b: Array) -> Array:
         periods = jnp.broadcast_to(self.periods, a.shape)
@@ -210,7 +219,6 @@ class Periodic(Metric):
 
 @pytree
 class Haversine(Metric):
-    shift_invariant = False
     total = False
 
     def distance(self, a: Array, b: Array) -> Array:
@@ -243,9 +251,7 @@ class Haversine(Metric):
 
 @pytree
 class Cosine(Metric):
-    shift_invariant = False
     has_offsets = False
-    monotone = False
     total = False
 
     def distance(self, a: Array, b: Array) -> Array:
@@ -263,9 +269,7 @@ class Cosine(Metric):
 
 @pytree
 class Hamming(Metric):
-    shift_invariant = False
     has_offsets = False
-    monotone = False
     discrete = True
 
     def distance(self, a: Array, b: Array) -> Array:
@@ -279,8 +283,8 @@ class Hamming(Metric):
 class Gower(Metric):
     inverse_ranges: Array
     categorical: Array
+    shift_invariant = True
     has_offsets = False
-    monotone = False
 
     def distance(self, a: Array, b: Array) -> Array:
         def term(a: Array, b: Array, scale: Array, categorical: Array) -> Array:
@@ -295,12 +299,11 @@ class Gower(Metric):
 @pytree
 class Custom(Metric):
     function: MetricLike
-    shift_invariant = False
     has_offsets = False
-    monotone = False
     total = False
     discrete = True
 
+    @own_settings()
     def __call__(self, a: ArrayLike, b: ArrayLike) -> Array:
         return self.distance(jnp.asarray(a), jnp.asarray(b))
 
@@ -362,11 +365,13 @@ def periodic(periods: ArrayLike) -> Metric:
     return Periodic(_parameter(wrapped, "periods", (0, 1)))
 
 
+@own_settings()
 def gower(X: ArrayLike, categorical: ArrayLike = ()) -> Metric:  # type: ignore[assignment]
     """The mean over columns of |a − b|/range, or of a mismatch where a column is categorical.
 
     Args:
-        X: `(n, d)` rows that give the ranges. NaN is passed over, and categories are numeric codes.
+        X: `(n, d)` rows that give the ranges. NaN and wild cells are passed over, and
+            categories are numeric codes.
         categorical: a `(d,)` boolean mask, or the indices of the categorical columns.
     """
     rows, chosen = numeric(X, "X"), numeric(categorical, "categorical")
@@ -380,8 +385,18 @@ def gower(X: ArrayLike, categorical: ArrayLike = ()) -> Metric:  # type: ignore[
         chosen = jnp.isin(jnp.arange(d), jnp.asarray(chosen, int) % d)
     if chosen.shape != (d,):
         raise ValueError(f"categorical has shape {chosen.shape}, but X has shape {rows.shape}")
-    ranges = xp(rows).nanmax(rows, 0) - xp(rows).nanmin(rows, 0)
-    return Gower(ratio(1, _parameter(ranges, "X", (1,))), jnp.asarray(chosen))
+    require(~xp(rows).isinf(rows), rows, "X", "must be finite")
+    centred = rows - xp(rows).nanmedian(rows, 0)  # before it is rounded
+    return Gower(ratio(1, _parameter(_ranges(centred), "X", (1,))), jnp.asarray(chosen))
+
+
+@compiled
+def _ranges(rows: Array) -> Array:
+    def of_column(values: Array) -> Array:
+        values = jnp.where(inliers(values[:, None], ~jnp.isnan(values))[:, 0], values, jnp.nan)
+        return jnp.nanmax(values) - jnp.nanmin(values)
+
+    return jax.vmap(of_column, 1)(rows)
 
 
 def as_metric(metric: MetricLike) -> Metric:

@@ -1,6 +1,7 @@
 """Pictures of a fit. They need the extra "plot". Each takes `ax=`, and returns it."""
 
 from collections.abc import Sequence
+from datetime import UTC
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -12,6 +13,8 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from mpl_toolkits.axes_grid1 import make_axes_locatable
 
 from jkr import lepski
+from jkr._arrays import column_names
+from jkr._inputs import by_name
 from jkr.auto.columns import split_table
 from jkr.auto.model import Model
 from jkr.auto.prediction import feature_importance, predict, predict_interval
@@ -23,6 +26,7 @@ __all__ = ["bandwidth_map", "curve", "importance", "intervals"]
 # Okabe and Ito's palette, which the colour-blind can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _BLUE, _VERMILION, _GREY = *_COLOURS[:2], "0.55"
+_VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}  # users' text is no formula
 
 
 def curve(model: Model, X: Any, y: Any, *, level: float = 0.9, ax: Axes | None = None) -> Axes:
@@ -35,30 +39,41 @@ def curve(model: Model, X: Any, y: Any, *, level: float = 0.9, ax: Axes | None =
         level: of the interval.
         ax: where to draw. It gives up its lower part to the bandwidth.
     """
-    (x,), (name,) = _columns(X, 1)
+    (x,), (name,) = _columns(model, X, 1)
     grid, classes = _spanning(x, 500), model.classes
-    found, values = predict(model, grid[:, None]), np.asarray(y).reshape(len(x), -1)
+    queries = _as_queries(model, [grid])
+    found, values = predict(model, queries), np.asarray(y).reshape(len(x), -1)
     means = np.reshape(found.mean, (len(grid), -1)).T
     if classes is None:
-        bands = np.reshape(predict_interval(model, grid[:, None], level=level), (2, len(grid), -1))
+        bands = np.reshape(predict_interval(model, queries, level=level), (2, len(grid), -1))
     names = _names(y, "y", len(means)) if classes is None else classes
 
-    ax = _axes(ax)
+    ax, keys = _axes(ax), []
     for i, (mean, label) in enumerate(zip(means, names)):
         colour, alone = _COLOURS[i % len(_COLOURS)], len(means) == 1
         dots = values[:, i] if classes is None else np.where(values[:, 0] == label, 1, np.nan)
         shade, key = (_GREY, "data") if alone else (colour, None)
-        ax.plot(x, dots, ".", markersize=3, color=shade, alpha=0.6, label=key)
-        ax.plot(grid, mean, color=colour, zorder=3, label="fit" if alone else str(label))
+        points = ax.plot(x, dots, ".", markersize=3, color=shade, alpha=0.6, label=key)
+        line = ax.plot(grid, mean, color=colour, zorder=3, label="fit" if alone else str(label))
+        keys += points + line if alone else line
         if classes is None:
             band = f"{100 * level:g}% prediction interval" if i == 0 else None
-            ax.fill_between(grid, *bands[..., i], color=colour, alpha=0.2, linewidth=0, label=band)
-    ax.set_ylabel("probability" if classes is not None else names[0] if len(names) == 1 else "y")
+            area = ax.fill_between(
+                grid, *bands[..., i], color=colour, alpha=0.2, linewidth=0, label=band
+            )
+            keys += [area] if band else []
+    ax.set_ylabel(
+        "probability" if classes is not None else names[0] if len(names) == 1 else "y", **_VERBATIM
+    )
     ax.tick_params(labelbottom=False)
-    ax.legend(fontsize="small")
+    # Labels are set last, since a legend would skip one that begins with an underscore.
+    legend = ax.legend(keys, [" "] * len(keys), fontsize="small")
+    for text, artist in zip(legend.get_texts(), keys):
+        text.set(text=artist.get_label(), **_VERBATIM)
     below = make_axes_locatable(ax).append_axes("bottom", "40%", pad=0.12, sharex=ax)
     below.plot(grid, found.bandwidth, color=_VERMILION)
-    below.set(xlabel=name, ylabel="bandwidth" + ", s" * (x.dtype.kind in "Mm"), yscale="log")
+    below.set_xlabel(name, **_VERBATIM)
+    below.set(ylabel="bandwidth" + ", s" * (x.dtype.kind in "Mm"), yscale="log")
     _plain_ticks(below.yaxis)
     return ax
 
@@ -72,10 +87,9 @@ def bandwidth_map(model: Model, X: Any, *, resolution: int = 80, ax: Axes | None
         resolution: the cells along each side.
         ax: where to draw.
     """
-    columns, names = _columns(X, 2)
+    columns, names = _columns(model, X, 2)
     across, up = np.meshgrid(*(_spanning(each, resolution) for each in columns))
-    # Records keep a date beside a number, and lists carry them as `predict` reads tables.
-    found = predict(model, np.rec.fromarrays([across.ravel(), up.ravel()]).tolist())
+    found = predict(model, _as_queries(model, [across.ravel(), up.ravel()]))
     blank = (np.asarray(found.status) & Status.EXTRAPOLATED.value) != 0
     shown = np.ma.masked_where(blank, found.bandwidth).reshape(across.shape)
 
@@ -85,7 +99,8 @@ def bandwidth_map(model: Model, X: Any, *, resolution: int = 80, ax: Axes | None
     ax.plot(*(each[::step] for each in columns), ".", markersize=1.5, color="black", alpha=0.4)
     bar = ax.figure.colorbar(image, ax=ax, label="bandwidth, in the model's metric")
     _plain_ticks(bar.ax.yaxis)
-    ax.set(xlabel=names[0], ylabel=names[1])
+    ax.set_xlabel(names[0], **_VERBATIM)
+    ax.set_ylabel(names[1], **_VERBATIM)
     return ax
 
 
@@ -154,12 +169,8 @@ def importance(
     shown = np.argsort(-shares, kind="stable")[:most][::-1]
 
     ax = _axes(ax)
-    ax.barh(
-        range(len(shown)),
-        shares[shown],
-        color=_BLUE,
-        tick_label=[str(list(names)[i]) for i in shown],
-    )
+    ax.barh(range(len(shown)), shares[shown], color=_BLUE)
+    ax.set_yticks(range(len(shown)), [str(list(names)[i]) for i in shown], **_VERBATIM)
     ax.set(xlabel="share of the learned metric", ylabel="column")
     return ax
 
@@ -177,7 +188,18 @@ def _plain_ticks(axis: Axis) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def _columns(X: Any, count: int) -> tuple[list[np.ndarray], list[str]]:
+def _as_queries(model: Model, columns: list[np.ndarray]) -> np.ndarray:
+    """Axes show times in UTC, with no zone. A model that was fitted with one needs it back."""
+    queries = np.empty((len(columns[0]), len(columns)), object)
+    described = (model.schema and model.schema.columns) or ()
+    for i, values in enumerate(columns):
+        zoned = i < len(described) and described[i].kind == "time with a zone"
+        queries[:, i] = [v.replace(tzinfo=UTC) if zoned else v for v in values.tolist()]
+    return queries
+
+
+def _columns(model: Model, X: Any, count: int) -> tuple[list[np.ndarray], list[str]]:
+    X = by_name(X, model.schema and model.schema.names)
     columns = [values for values, _ in split_table(X, always=True)[1] or []]
     if len(columns) != count or any(each.dtype.kind not in "biufMm" for each in columns):
         found = [each.dtype.name for each in columns]
@@ -187,8 +209,8 @@ def _columns(X: Any, count: int) -> tuple[list[np.ndarray], list[str]]:
 
 
 def _names(table: Any, stem: str, count: int) -> list[str]:
-    if hasattr(table, "columns"):
-        return [str(name) for name in table.columns]
+    if (names := column_names(table)) is not None:
+        return [str(name) for name in names]
     return (
         [str(getattr(table, "name", None) or stem)]
         if count == 1

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jkr import _calibration, _inputs, _padding
+from jkr import _calibration, _inputs, _padding, _strays
 from jkr._arrays import count, is_traced, require, scalar
 from jkr._data import Data
 from jkr._engine.balls import even_radii
 from jkr._engine.pairs import distance_range
-from jkr._jax import compiled
+from jkr._jax import compiled, own_settings
 from jkr.kernels import Kernel, KernelLike, as_kernel, box
 from jkr.lepski import Rule
 from jkr.metrics import MetricLike, euclidean
@@ -156,6 +156,7 @@ def _finished(rule: Rule, data: Data, weights: Any, inclusive: bool) -> Rule:
     return dataclasses.replace(rule, weights=kept, inclusive=bool(inclusive))
 
 
+@own_settings()
 def _has_edge(kernel: Kernel) -> Array:
     values = kernel(np.array([1, 1.001, 1.1, 2, 10]))
     return (values[0] > 0) & (values[1:] == 0).all()
@@ -163,8 +164,8 @@ def _has_edge(kernel: Kernel) -> Array:
 
 @compiled
 def _theory(data: Data, kernel: Kernel, given: dict[str, Array], *, halvings: int) -> Rule:
-    data = lax.stop_gradient(data.cleaned())
-    n, d0, C0, delta = data.size, given["d0"], given["C0"], given["delta"]
+    n, data = data.size, _strays.for_tuning(data)
+    d0, C0, delta = given["d0"], given["C0"], given["delta"]
     diameter_x = given["diameter_x"] if "diameter_x" in given else _extent(data)[1]
     outputs = dataclasses.replace(data, X=data.y, metric=euclidean)
     diameter_y = given["diameter_y"] if "diameter_y" in given else distance_range(outputs)[1]
@@ -185,7 +186,7 @@ def _theory(data: Data, kernel: Kernel, given: dict[str, Array], *, halvings: in
 
 @compiled
 def _plug_in(data: Data, kernel: Kernel, *, knots: int) -> Rule:
-    data = lax.stop_gradient(data.cleaned())
+    data = _strays.for_tuning(data)
     variance = data.average((data.y - data.average(data.y)) ** 2).sum()
     return Rule(*data.checked((even_radii(*_extent(data), knots), variance)), kernel, data.metric)
 

@@ -14,10 +14,15 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jkr._arrays import numeric, require, with_gaps
+from jkr._jax import compiled
+from jkr._wild import inliers
 from jkr.auto import api, prediction
 from jkr.metrics import Linear, MetricLike, Scaled
 
 __all__ = ["KernelClassifier", "KernelRegressor", "MetricLearner"]
+
+_inliers = compiled(inliers)
 
 
 class _Estimator(BaseEstimator):
@@ -34,22 +39,31 @@ class _Estimator(BaseEstimator):
         if not reset:
             check_is_fitted(self)
         if not hasattr(X, "columns"):
-            X = check_array(X, dtype=[np.float64, np.float32], estimator=self, input_name="X")
+            X = check_array(
+                _unmasked(X), dtype=[np.float64, np.float32], estimator=self, input_name="X"
+            )
         validate_data(self, X, y, reset=reset, skip_check_array=True)
         return X
 
     def _labels(self, y: Any) -> np.ndarray:
+        labels, gaps = with_gaps(y)
+        require(~gaps, labels, "y", "must have no missing value, such as NaN")
         y = column_or_1d(y, warn=True)
         check_classification_targets(y)
         return y
 
 
+def _unmasked(values: Any) -> Any:
+    """scikit-learn would drop a mask, and take what lies under it for data."""
+    return numeric(values, "a masked array") if np.ma.isMaskedArray(values) else values
+
+
 def _outputs(y: Any) -> np.ndarray:
-    return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+    return check_array(_unmasked(y), ensure_2d=False, dtype=np.float64, input_name="y")
 
 
 def _array(values: Any) -> np.ndarray | None:
-    return None if values is None else np.asarray(values)
+    return None if values is None else np.asarray(_unmasked(values))
 
 
 class KernelRegressor(RegressorMixin, _Estimator):
@@ -151,7 +165,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimato
             self.components_ = np.eye(X.shape[1]) * (
                 np.asarray(metric.w) if isinstance(metric, Scaled) else 1
             )
-        self._n_features_out, self.mean_ = len(self.components_), np.average(X, 0, weights)
+        self._n_features_out, self.mean_ = len(self.components_), _mean(X, weights)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -162,6 +176,13 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimato
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
         return tags
+
+
+def _mean(X: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Without wild cells, one of which would round away all the others once it is subtracted."""
+    weights = np.ones(len(X)) if weights is None else weights
+    counted = _inliers(X - np.median(X[weights > 0], 0), weights > 0)
+    return np.average(X, 0, weights[:, None] * np.asarray(counted))
 
 
 def _are_classes(y: Any) -> bool:

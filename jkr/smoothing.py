@@ -128,9 +128,10 @@ def kernel_path(
     """
     data, asked = _inputs.rows_and_queries(X, y, queries, metric, weights)
     grid, degree = _inputs.grid(bandwidths, "bandwidths"), _inputs.degree(degree, data.metric)
-    result, coarseness = _kernel_path(
+    result, coarseness, of_y = _kernel_path(
         _padding.rows(data), asked.points, grid, as_kernel(kernel), degree=degree
     )
+    _precision.refuse_if_y_is_lost(of_y)
     _precision.refuse_if_lost(coarseness)
     return asked.restored(result)
 
@@ -219,7 +220,7 @@ def _one_field(
     mesh: Mesh | None = None,
 ) -> Array:
     h, degree = _inputs.bandwidth(h, asked), _inputs.degree(degree, data.metric)
-    result, coarseness = _field(
+    result, coarseness, of_y = _field(
         _padding.rows(data),
         asked.points,
         h,
@@ -229,6 +230,7 @@ def _one_field(
         leave_out=leave_out,
         mesh=mesh,
     )
+    _precision.refuse_if_y_is_lost(of_y)
     _precision.refuse_if_lost(coarseness)
     return asked.restored(result)
 
@@ -244,7 +246,7 @@ def _field(
     field: str,
     leave_out: bool,
     mesh: Mesh | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
     data = data.cleaned()
     queries, h = data.ask(points, h > 0), jnp.where(h > 0, h, 1)
     labels = leaving.own_labels(data)
@@ -252,7 +254,8 @@ def _field(
     found = estimates.estimate(data, queries.points, h, kernel, degree, (field, "empty"), left_out)
     result = data.outputs(found[field] + data.level) if field == "mean" else found[field]
     coarseness, worst = _precision.judge(data, queries, h, found["empty"])
-    return queries.checked(data, nan_unless(coarseness <= 1, result)), worst
+    of_y = _precision.of_y(data)
+    return queries.checked(data, nan_unless((coarseness <= 1) & (of_y <= 1), result)), worst, of_y
 
 
 @compiled
@@ -273,7 +276,7 @@ def _local_fit(data: Data, points: Array, h: Array, kernel: Kernel, *, degree: i
         status=flags(
             EMPTY_BALL=finite & found["empty"],
             NON_FINITE=~finite,
-            LOW_PRECISION=finite & (coarseness > 0.01),
+            LOW_PRECISION=finite & (jnp.maximum(coarseness, _precision.of_y(data)) > 0.01),
         ),
     )
     return fit
@@ -282,13 +285,14 @@ def _local_fit(data: Data, points: Array, h: Array, kernel: Kernel, *, degree: i
 @compiled
 def _kernel_path(
     data: Data, points: Array, bandwidths: Array, kernel: Kernel, *, degree: int
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
     data = data.cleaned()
     queries, h = data.ask(points), jnp.where(bandwidths > 0, bandwidths, 1)
     means, _, masses = estimates.path(data, queries.points, h, kernel, degree)
     coarseness, worst = _precision.judge(data, queries, h, (masses == 0) & (not kernel.in_logs))
-    means = nan_unless((bandwidths > 0) & (coarseness <= 1), data.outputs(means + data.level))
-    return queries.checked(data, means), worst
+    of_y = _precision.of_y(data)
+    good = (bandwidths > 0) & (coarseness <= 1) & (of_y <= 1)
+    return queries.checked(data, nan_unless(good, data.outputs(means + data.level))), worst, of_y
 
 
 @compiled

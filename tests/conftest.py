@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from support import jitted
+from support import enable_x64, jitted
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def rng():
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         yield
 
 
@@ -24,7 +24,15 @@ def mode(request):
 
 
 @pytest.fixture
-def compilations():
+def compilations(_compilations):
+    _compilations.clear()
+    jax.jit(lambda: 0)()
+    assert _compilations, "the listener cannot see compilations"
+    return _compilations
+
+
+@pytest.fixture(scope="session")
+def _compilations():
     events = []
 
     def listen(event, _duration, **_details):
@@ -32,10 +40,7 @@ def compilations():
             events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    jax.jit(lambda: 0)()
-    assert events, "the listener cannot see compilations"
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
+    return events
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,11 +1,23 @@
 """Sample data and assertions. Tests share shapes where they can, since each new one compiles."""
 
+import contextlib
 import functools
 import inspect
 import re
 
 import jax
 import numpy as np
+
+
+@contextlib.contextmanager
+def enable_x64(enabled):
+    """As `jax.enable_x64`, which jax 0.7 lacks."""
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", enabled)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", before)
 
 
 @functools.cache

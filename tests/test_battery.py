@@ -2,16 +2,17 @@
 
 import inspect
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from catalogue import FUNCTIONS, RUN_BY_OTHERS, Inputs, inputs, names
-from support import assert_close, dots, is_full_precision
+from support import assert_close, dots, enable_x64, is_full_precision
 
 import jkr
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("quick_compiles")]
 every_function = pytest.mark.parametrize("name", FUNCTIONS)
 
 
@@ -101,7 +102,9 @@ def test_no_two_metrics_can_share_a_compiled_program():
 
 def test_new_parameters_and_reused_functions_compile_nothing(compilations):
     a = inputs()
+    chex.clear_trace_counter()
 
+    @chex.assert_max_traces(n=1)
     def kernel(u):
         return 1 / (1 + u**2)
 
@@ -117,7 +120,7 @@ def test_new_parameters_and_reused_functions_compile_nothing(compilations):
     [(np.float64, False, "float32"), (jnp.bfloat16, False, "float32"), (float, True, "float64")],
 )
 def test_dtypes(name, given, x64, expected):
-    with jax.enable_x64(x64):
+    with enable_x64(x64):
         result = jax.eval_shape(FUNCTIONS[name].call, cast(inputs(), given))
     assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} <= {expected, "int32", "bool"}
 

@@ -210,3 +210,43 @@ def test_a_missing_value_names_its_column_and_row(rng, make, name):
 def test_errors_name_their_cause(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def rms(values):
+    return np.sqrt(np.mean(np.square(values)))
+
+
+@pytest.mark.parametrize("method", ["adaptive", "lepski", "global"])
+@pytest.mark.parametrize("values", [1, 2, 10])
+def test_stderr_at_tied_x_is_that_of_a_mean(rng, method, values):
+    x = np.arange(250) % values
+    y = 10 * (x % 2) + rng.normal(size=250)
+    model = jkr.fit(x, y, method=method)
+    found, (lower, upper) = jkr.predict(model, x), jkr.predict_interval(model, x)
+    assert_close(rms(found.stderr) / np.sqrt(values / 250), 1, 0.15)
+    assert_close(np.mean(found.effective_neighbors) * values / 250, 1, 0.1)
+    assert 0.86 < np.mean((lower <= y) & (y <= upper)) < 0.94
+
+
+@pytest.mark.parametrize("meaning", ["inverse variance", "survey", "by region"])
+def test_stderr_under_weights_of_each_meaning(meaning):
+    errors, bars = [], []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        x, weights = rng.uniform(size=1000), rng.lognormal(0, 1.5, 1000)
+        weights = np.where(x < 0.5, 1, 20) if meaning == "by region" else weights
+        sd = 0.1 * weights**-0.5 if meaning == "inverse variance" else 0.1
+        found = jkr.predict(
+            jkr.fit(x, smooth(x) + sd * rng.normal(size=1000), weights=weights), GRID
+        )
+        errors.append(found.mean - smooth(GRID))
+        bars.append(found.stderr)
+    for half in np.split(np.stack([bars, errors]), 2, axis=2):
+        assert 0.6 < rms(half[0]) / rms(half[1]) < 1.6
+
+
+def test_stderr_of_five_rows_is_on_the_scale_of_y():
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        x, y = rng.permutation(10)[:5], rng.normal(size=5)
+        assert 0.1 * y.std() < rms(jkr.predict(jkr.fit(x, y), LINE).stderr) < 2 * y.std()

@@ -27,7 +27,7 @@ def test_curve_on_dates_and_a_given_axes():
     model, (figure, ax) = jkr.fit(when, Y), plt.subplots()
     assert jkr.plot.curve(model, when, pd.Series(Y, name="sales"), ax=ax) is ax
     (data, fit), below = ax.lines, figure.axes[1]
-    found = jkr.predict(model, fit.get_xdata())
+    found = jkr.predict(model, pd.to_datetime(fit.get_xdata(), utc=True))
     assert_close((data.get_ydata(), fit.get_ydata()), (Y, found.mean))
     assert_close(below.lines[0].get_ydata(), found.bandwidth)
     assert (below.get_xlabel(), ax.get_ylabel(), len(ax.collections)) == ("day", "sales", 1)

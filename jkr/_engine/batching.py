@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from jkr import _devices
-from jkr._jax import on_cpu
+from jkr._jax import on_cpu, own_settings
 
 
 def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -16,7 +16,7 @@ def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
     axes = _devices.axes.value
 
     def precise(*arguments: Any) -> Any:  # the rules below are traced outside `compiled`
-        with jax.default_matmul_precision("highest"), _devices.axes(axes):
+        with own_settings(), _devices.axes(axes):
             return function(*arguments)
 
     mapped = jax.custom_batching.custom_vmap(precise)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jkr._engine.tiles import map_tiles, tile_size
-from jkr._jax import root, summed
+from jkr._jax import own_settings, root, summed
 from jkr.metrics import Embedded, Euclidean, Metric, Periodic
 
 
@@ -135,6 +135,7 @@ def _from_one(X: Array, metric: Metric, query: Array) -> Array:
 
 
 @_from_one.def_vmap
+@own_settings()
 def _from_many(_: int, batched: Any, *arguments: Any) -> tuple[Array, bool]:
     # Under `vmap` the query is not alone, and `_from_one` would store queries × rows × columns.
     def laid_out(X: Array, metric: Metric, query: Array) -> Array:
@@ -151,6 +152,7 @@ def _with_derivative(squares: Array, rough: ArrayLike, factors: Any, parts: Any)
 
 
 @_with_derivative.defjvp
+@own_settings()
 def _with_derivative_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (_, rough, (left, right), parts), (*_, (left_move, right_move), moves) = primals, tangents
 
@@ -161,8 +163,7 @@ def _with_derivative_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     def of_differences() -> Array:
         return jax.jvp(jax.checkpoint(_by_differences), parts, moves)[1]
 
-    with jax.default_matmul_precision("highest"):
-        return _with_derivative(*primals), lax.cond(rough, of_product, of_differences)
+    return _with_derivative(*primals), lax.cond(rough, of_product, of_differences)
 
 
 def _typical_power_of_two(X: Array) -> Array:

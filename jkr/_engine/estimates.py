@@ -64,7 +64,7 @@ def estimate(
         queries,
         h,
         left_out=left_out,
-        gaussian_h=h if kernel.name == "gaussian" else None,
+        gaussian_h=h if kernel.is_gaussian else None,
         reach=h if kernel.compact and not {"smoother", "variance"} & set(fields) else None,
         width=_width(data, degree, "stderr" in fields),
     )
@@ -85,14 +85,14 @@ def path(
     left_out: LeftOut | None = None,
 ) -> Path:
     """The estimates at each query and each of H bandwidths."""
-    if kernel.name == "box" and degree == 0:
+    if kernel.is_box and degree == 0:
         sums, everywhere = ball_sums(data, queries, bandwidths, left_out)
         overall = ratio(everywhere[..., 1:], everywhere[..., :1], jnp.nan)
         mean = ratio(sums[..., 1:], sums[..., :1], overall)
         return Path(mean, mean, sums[..., 0])
 
     columns, outputs = data.X[0].size, data.y.shape[1]
-    by_moments = kernel.name == "gaussian" and degree == 1 and columns * (columns + outputs) <= 12
+    by_moments = kernel.is_gaussian and degree == 1 and columns * (columns + outputs) <= 12
 
     def on_query(rows: Data, view: View) -> Path:
         def at(h: Array) -> Path:
@@ -106,7 +106,7 @@ def path(
         data,
         queries,
         left_out=left_out,
-        gaussian_h=jnp.full(len(queries), bandwidths.min()) if kernel.name == "gaussian" else None,
+        gaussian_h=jnp.full(len(queries), bandwidths.min()) if kernel.is_gaussian else None,
         reach=jnp.full(len(queries), bandwidths.max()) if kernel.compact else None,
         width=16 if by_moments else _width(data, degree, False),
     )
@@ -152,14 +152,17 @@ def _at(data: Data, view: View, h: Array, kernel: Kernel, degree: int) -> Estima
 
 
 def _offsets(data: Data, view: View) -> Array:
-    return jax.vmap(data.metric.offsets, (None, 1), 1)(view.query, data.X.T) / view.unit
+    offsets = jax.vmap(data.metric.offsets, (None, 1), 1)(view.query, data.X.T) / view.unit
+    farthest = jnp.finfo(offsets.dtype).max ** 0.45  # or a wild row's square, times 0, is NaN
+    return offsets.clip(-farthest, farthest)
 
 
 def _stderr(data: Data, fit: Polynomial) -> Array:
     scores = fit.smoother * fit.residuals
     if data.groups is not None:
         scores = jax.ops.segment_sum(scores.T, data.groups, len(data.y)).T
-    return root((scores**2).sum(1))
+    size = lax.stop_gradient(jnp.abs(scores).max(1))  # squares stay in range
+    return size * root(((scores * ratio(1, size)[:, None]) ** 2).sum(1))
 
 
 def _width(data: Data, degree: int, with_residuals: bool) -> int:

@@ -5,6 +5,7 @@ more candidates than are needed, and differences rank them. If its rounding coul
 nearer row, the tile is searched again by differences alone.
 """
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -53,6 +54,7 @@ def search(
     A place holds −1 once the rows run out. A query with a NaN distance has −2 throughout. Without
     `exact` the matmul is trusted, which is good enough to train on.
     """
+    chex.assert_shape([present, queries], [X.shape[:1], (None, *X.shape[1:])])
     X, metric, queries = lax.stop_gradient((X, metric, queries))
     if isinstance(metric, Cosine):  # directions rank alike by Euclid, and so by a matmul
         X, queries = (jax.vmap(metric.direction)(each) for each in (X, queries))

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -91,6 +92,8 @@ def over_tiles(
             return against(data, row_labels)(tiled)
         return windows.over_windows(against, data, row_labels, tiled[0], reach, tiled)
 
+    chex.assert_shape(queries, (None, *data.X.shape[1:]))
+    chex.assert_tree_shape_prefix((per_query, gaussian_h, reach), queries.shape[:1])
     row_labels, labels = (None, None) if left_out is None else left_out
     tiled = (queries, labels, lax.stop_gradient(gaussian_h), per_query)
     return _devices.split(on_device, (tiled, reach))

@@ -6,10 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.experimental.buffer_callback import buffer_callback
 
 from jkr._engine.leaving import LeftOut, hidden
 from jkr.metrics import Chebyshev, Haversine, Linear, Manhattan, Metric, Periodic, Scaled
+
+try:  # JAX may move what is experimental; the dense search then serves
+    from jax.experimental.buffer_callback import buffer_callback
+except ImportError:
+    buffer_callback = None  # type: ignore[assignment]
 
 _BATCH = 2**20  # candidates that are held at once
 
@@ -18,7 +22,7 @@ def pays(X: Array, metric: Metric, m: int) -> bool:
     """Building costs as much as some 500 dense queries, and searching fails in many columns."""
     columns = len(metric.A) if isinstance(metric, Linear) else math.prod(X.shape[1:])
     least = 2**15 if columns == 1 else max(4000, 4**columns // 2)  # a short line sorts quickly
-    return metric.indexed and m >= 512 and len(X) >= least
+    return buffer_callback is not None and metric.indexed and m >= 512 and len(X) >= least
 
 
 def search(

@@ -1,6 +1,5 @@
 """Turns one query's distances into kernel values, without underflow."""
 
-import functools
 import math
 from typing import Any
 
@@ -10,7 +9,7 @@ from jax import Array, lax
 
 from jkr._engine.distances import Distances
 from jkr._engine.tiles import kept
-from jkr._jax import on_cpu, ratio
+from jkr._jax import on_cpu, own_settings, ratio
 from jkr.kernels import Kernel
 
 # Minimax for (2ᶠ − 1)/f on |f| ≤ 1/2, highest power first; relative error of 2ᶠ under 1e-7.
@@ -38,6 +37,7 @@ def _decay(excess: Array, rate: Array) -> Array:
 
 
 @_decay.defjvp
+@own_settings()
 def _decay_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # Grouped so that the backward pass makes one array for both arguments.
     (excess, rate), value = primals, _decay(*primals)
@@ -52,15 +52,16 @@ def total(values: Array, columns: Array) -> Array:
 
 
 @total.defjvp
+@own_settings()
 def _total_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (values, columns), product = primals, functools.partial(jnp.matmul, precision="highest")
+    values, columns = primals
     if columns.shape[1] <= 4:  # backward, these fuse with what follows, and a matmul would not
         first = jnp.stack([(tangents[0] * each).sum() for each in columns.T])
     else:
-        first = product(tangents[0], columns)
+        first = tangents[0] @ columns
     # The barrier keeps the backward matmul in the orientation that is quick.
-    second = product(lax.optimization_barrier(tangents[1].T), values)
-    return product(values, columns), first + second
+    second = lax.optimization_barrier(tangents[1].T) @ values
+    return values @ columns, first + second
 
 
 def weigh(
@@ -71,17 +72,17 @@ def weigh(
     def masked(values: Array, fill: float) -> Array:
         return values if usable is None else jnp.where(usable, values, fill)
 
-    if kernel.name == "gaussian":
+    if kernel.is_gaussian:
         rate = jnp.minimum((unit / h) ** 2 * (0.5 / math.log(2)), jnp.finfo(h.dtype).max)
         nearest = jnp.nan_to_num(masked(lax.stop_gradient(distances.squared), jnp.inf).min())
         nearest = kept(nearest)
         values = _decay(masked(distances.squared - nearest, 0), rate)
         return masked(values, 0), jnp.exp2(-nearest * rate)
     u = distances.plain / h
-    if kernel.in_logs:
+    if kernel.compact:  # balls are closed, however the device rounds a division
+        u = jnp.where(distances.plain == h, 1, u)
+    elif kernel.in_logs:
         logs = masked(kernel.profile(u), -jnp.inf)
         largest = jnp.nan_to_num(lax.stop_gradient(logs).max())
         return jnp.exp(logs - largest), jnp.exp(largest)
-    if kernel.compact:  # balls are closed, however the device rounds a division
-        u = jnp.where(distances.plain == h, 1, u)
     return masked(kernel(u), 0), jnp.ones_like(h)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jkr._engine.tiles import map_tiles, tile_size
-from jkr._jax import pytree, ratio
+from jkr._jax import along, pytree, ratio
 from jkr.auto import cells, ladder, landmarks, mixing, ridge
 from jkr.auto.candidates import Candidates, Guess, join, onto_simplex
 from jkr.auto.cells import Levels, Near
@@ -29,6 +29,7 @@ class Adaptive:
     shares: Array | None  # of the classes, about which y is centred
     extent: Array  # the bandwidth that stands for the overall mean
     judging: Array  # (scales − 1,) the levels whose cells gather evidence, as the sites do
+    row_weight: Array  # of an average row, in the sites' weights
     mixture: mixing.Mixture | None = None
 
     def guess(self, geometry: Geometry, asked: Asked) -> Guess:
@@ -74,6 +75,12 @@ class Adaptive:
             smooth = landmarks.predict(self.ridges, views, asked.probes)
             parts.append(_with_local_bandwidth(smooth, distances, values[1], views.shape[2]))
         candidates = join([*parts, self._overall(geometry, asked.probes)], 1)
+        # A candidate that failed becomes the mean of y, so that it cannot spoil the others.
+        sound = jnp.isfinite(candidates.mean.sum(2) + candidates.variance + candidates.bandwidth)
+        candidates = jax.tree.map(
+            lambda each: jnp.where(along(sound, each), each, each[:, -1:]), candidates
+        )
+        candidates = candidates._replace(variance=candidates.variance * self.row_weight)
         if self.shares is not None:
             mean = onto_simplex(candidates.mean + self.shares) - self.shares
             candidates = candidates._replace(mean=mean)
@@ -121,8 +128,9 @@ def fit(
         centres = ratio(tame.weights @ views, tame.weights.sum())
         ridges = landmarks.fit(views - centres[:, None], tame, shares)
     extent = geometry.distances(sites.points[0], jnp.arange(len(plain))).max()
+    row_weight = geometry.weight / rows.precision.sum()
     levels, located = cells.coarsen(geometry, rows, asked)
-    method = Adaptive(shape, levels, ridges, centres, shares, extent, _judging(levels))
+    method = Adaptive(shape, levels, ridges, centres, shares, extent, _judging(levels), row_weight)
 
     candidates, around = method._map(lambda *both: both, geometry, asked, located)
     homes, starts = asked.probes.site[:, None], method._starts(geometry)

@@ -14,12 +14,12 @@ from jax.typing import ArrayLike
 from jkr import _devices, _inputs, _padding
 from jkr._data import Data
 from jkr._engine.batching import in_turn
-from jkr._jax import compiled_keeping
+from jkr._jax import compiled_keeping, refuse_gradients
 from jkr.auto import columns, fitting
 from jkr.auto.fitting import Options
 from jkr.auto.labels import MOST_VALUES, encode
 from jkr.auto.model import Model
-from jkr.metrics import Linear, Metric, MetricLike, Scaled, euclidean
+from jkr.metrics import Linear, Metric, MetricLike, Scaled, as_metric, euclidean
 from jkr.vsm.loop import Callback
 
 METHODS = ("adaptive", "lepski", "vsm", "global")
@@ -109,7 +109,7 @@ def _fit(
 ) -> Model:
     if options.method not in METHODS:
         raise ValueError(f"method must be one of {METHODS}; got {options.method!r}")
-    array, schema = columns.read(X, weights)
+    array, schema = columns.read(X, weights, metric is None or as_metric(metric).shift_invariant)
     if metric is not None and schema.columns is not None and any(c.levels for c in schema.columns):
         raise TypeError("metric needs numeric columns; encode the categories, or pass metric=None")
     data = _inputs.rows(
@@ -130,10 +130,9 @@ def _fit(
     if schema.varying is not None:
         kept = list(schema.varying)
         data = dataclasses.replace(
-            data, X=data.X[:, kept], origin=data.origin[kept], point=(len(kept),)
+            data, X=data.X[:, kept], origin=data.origin[:, kept], point=(len(kept),)
         )
-    # One column has nothing to weigh, and keeps the user's units.
-    options = options._replace(given=metric is not None or data.X.shape[1] == 1)
+    options = options._replace(given=metric is not None)
     return _fit_rows(
         _padding.rows(data, _SIZES, 4),
         key,
@@ -152,6 +151,7 @@ def _fit_rows(
     options: Options,
     mesh: Mesh | None = None,
 ) -> Model:
+    data = refuse_gradients(data, "fit", "kernel_estimate or vsm.loss")
     model = in_turn(functools.partial(fitting.fit, options))(data, key)
     owners = schema.owners()
     kept = np.arange(len(owners)) if schema.varying is None else np.array(schema.varying)

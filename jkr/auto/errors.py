@@ -12,6 +12,9 @@ from jkr.auto.geometry import NEIGHBORS, Asked
 from jkr.auto.sites import Rows, Sites, probed
 
 _REACHES = np.array([12, 63])
+# Leaving a row out moves the candidates by its own residual, so their spread can look like a
+# perfect sign of it. At a new row it is not, and so it may count for no more than this.
+_MOST_BLEND = np.array([np.inf, np.inf, np.inf, 2])
 _MOST_SCORES = 8192
 _POWERS = 2.0 ** np.arange(-0.5, 1.3, 0.125)
 _FLOORS = 10.0 ** np.arange(-4.5, -0.4, 0.5)
@@ -22,6 +25,9 @@ class Errors:
     """How wrong a guess tends to be, from place to place."""
 
     table: Array  # (P, 1 + k): each site's probed rows, and the sum of their absolute residuals
+    weights: (
+        Array  # (P, 4): the same rows' Σ1, Σ ln σ², Σw and Σw²σ², with σ² from `_row_variances`
+    )
     blend: Array  # (k, 4): how each of `_signs` adds to the expected absolute residual
     scores: Array  # (S, k), ascending: |residual| over its expectation; inf for an absent row
     ranks: Array  # (S, k): the level that each score reaches
@@ -36,7 +42,8 @@ class Errors:
     def stderr(self, sites: Sites, asked: Asked, guess: Guess) -> Array:
         """Noise through the smoother's weights, and the doubt about which smoother to use."""
         noise = self.noise * self.size(asked, guess) ** 2
-        variance = noise * (guess.variance / (1 + guess.variance))[:, None]
+        gain = guess.variance * _local_weights(self.weights, asked)[1]
+        variance = noise * (gain / (1 + gain))[:, None]  # a residual holds the fit's noise too
         if self.correlation is not None and self.counts is not None:
             variance *= (
                 1
@@ -54,13 +61,23 @@ def fit(rows: Rows, asked: Asked, guess: Guess) -> Errors:
     everyone, rows = rows, probed(rows)
     residuals, n = jnp.nan_to_num(rows.probes.y - guess.mean), len(guess.mean)
     counted = rows.evidence * (rows.tame > 0)
-    own = counted[:, None] * jnp.concatenate([jnp.ones((n, 1)), jnp.abs(residuals)], 1)
+    # Each residual is put on the scale of a row whose weight is typical of its neighbourhood.
+    w = jnp.where(counted > 0, rows.precision, 1).clip(min=1e-20)
+    variances = _row_variances(residuals, guess.variance, w, counted)
+    moments = counted[:, None] * jnp.stack(
+        [jnp.ones(n), jnp.log(variances), w, w * variances * w], 1
+    )
+    by_site = jax.ops.segment_sum(moments, rows.probes.site, n)
+    typical, factor = _local_weights(by_site, asked)
+    gain = guess.variance * factor
+    standard = jnp.abs(residuals) * root((1 + gain) / (variances / typical + gain))[:, None]
+    own = counted[:, None] * jnp.concatenate([jnp.ones((n, 1)), standard], 1)
     table = jax.ops.segment_sum(own, rows.probes.site, n)
     first = slice(_MOST_SCORES)
     head, head_guess, head_own = jax.tree.map(lambda field: field[first], (asked, guess, own))
     signs, sizes, weights = (
         _signs(table, head, head_guess, head_own),
-        jnp.abs(residuals[first]),
+        standard[first],
         counted[first],
     )
 
@@ -71,11 +88,12 @@ def fit(rows: Rows, asked: Asked, guess: Guess) -> Errors:
             jnp.einsum("n,nk,nkf->kf", weights, each, signs)
             for each in (sizes * inverse**2, inverse)
         )
-        return blend * ratio(pull, push, 1)
+        return jnp.minimum(blend * ratio(pull, push, 1), _MOST_BLEND)
 
     blend = lax.fori_loop(0, 100, improve, jnp.full(signs.shape[1:], 0.25))
-    scores = ratio(sizes, (signs * blend).sum(2))
-    noise = ratio(weights @ jnp.minimum(scores, 8) ** 2, weights.sum())
+    expected = (signs * blend).sum(2)
+    noise = ratio(weights @ jnp.minimum(ratio(sizes, expected), 8) ** 2, weights.sum())
+    scores = ratio(jnp.abs(residuals[first]), expected)
     present = jnp.broadcast_to(rows.evidence[first, None], scores.shape)
     scores, present = lax.sort_key_val(jnp.where(present > 0, scores, jnp.inf), present, 0)
     ranks = jnp.cumsum(present, 0)
@@ -85,7 +103,25 @@ def fit(rows: Rows, asked: Asked, guess: Guess) -> Errors:
         sound, n = everyone.evidence * (everyone.tame > 0), len(everyone.tame)
         correlation = _correlation(residuals * (counted > 0)[:, None], counted > 0, rows.groups, n)
         counts = jax.ops.segment_sum(sound, everyone.probes.site, n)
-    return Errors(table, blend, scores, ranks, noise, correlation, counts)
+    return Errors(table, by_site, blend, scores, ranks, noise, correlation, counts)
+
+
+def _row_variances(residuals: Array, gains: Array, w: Array, counted: Array) -> Array:
+    """Each row's σ² ∝ w^−γ. The residuals pick γ: 1 for inverse variances, 0 for survey weights."""
+    variances = w ** -np.linspace(0, 1, 5)[:, None]
+    of_fit = ratio((w * variances * w) @ counted, w @ counted)[:, None] * gains
+    sd, shares = root(variances + of_fit), ratio(counted, counted.sum())
+    scale = (shares / sd) @ jnp.abs(residuals) + 1e-30
+    return variances[jnp.nanargmin(jnp.log(scale).mean(1) + jnp.log(sd) @ shares)]  # Laplace
+
+
+def _local_weights(by_site: Array, asked: Asked) -> tuple[Array, Array]:
+    """The typical σ² around each query, and what turns Σℓ²/w into Σℓ²σ² over that σ²."""
+    near = mixing.around(*(each[:, None] for each in asked.judges))
+    sums = near.total(by_site)[:, 0]
+    count, logs, weight, squares = jnp.where(sums[:, :1] > 0, sums, by_site.sum(0)).T
+    typical = jnp.exp(ratio(logs, count))
+    return typical, ratio(squares, weight, 1) / typical
 
 
 def _signs(table: Array, asked: Asked, guess: Guess, own: Array | None = None) -> Array:

@@ -1,22 +1,28 @@
 """The steps of `fit`, in compiled code."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jkr import _precision, _strays
 from jkr._data import Data
 from jkr._engine import leaving
 from jkr._jax import ratio, root
-from jkr.auto import adaptive, errors, learning, outliers, papers, ridge, sites
+from jkr._wild import column_moments, inliers, mean_and_sd
+from jkr.auto import adaptive, errors, gaps, learning, outliers, papers, ridge, sites
 from jkr.auto.geometry import Asked, Frame, geometry_of
 from jkr.auto.model import Model, mapped, predict
 from jkr.metrics import Embedded, Metric
 from jkr.vsm import training
 from jkr.vsm.loop import Callback, seed_of
 from jkr.vsm.model import STABILIZER
+
+_WILDEST_Y = 1e9  # in standard deviations; squares must stay finite
 
 
 class Options(NamedTuple):
@@ -29,15 +35,26 @@ class Options(NamedTuple):
 
 def fit(options: Options, data: Data, key: Array | None) -> Model:
     data = lax.stop_gradient(data.cleaned())
-    return _fit_robustly(options, data, key) if options.robust else _fit(options, data, key)[0]
+    present = data.weights > 0
+    are_inliers = _strays.inlier_rows(data)[:, None] if options.given else inliers(data.X, present)
+    data = _strays.without_strays(data, are_inliers)
+    closing = (
+        None if options.given else gaps.find(data.X, are_inliers & (data.weights > 0)[:, None])
+    )
+    # One column has nothing to weigh, and keeps the user's units.
+    frame = None if options.given or data.X.shape[1] == 1 else _standard_frame(data)
+    steps = functools.partial(_fit, options, closing, frame, key)
+    return _fit_robustly(steps, closing, frame, data) if options.robust else steps(data)[0]
 
 
-def _fit_robustly(options: Options, data: Data, key: Array | None) -> Model:
+def _fit_robustly(
+    steps: Callable[[Data], Any], closing: gaps.Gaps | None, frame: Frame | None, data: Data
+) -> Model:
     """Fits the rows that are plainly sound, judges all by that fit, and fits again."""
 
     def one_pass(trusted: Array, judge: Array) -> tuple[Array, Model]:
         kept = dataclasses.replace(data, weights=data.weights * trusted).cleaned()
-        model, probed, left_out = _fit(options, dataclasses.replace(kept, valid=data.valid), key)
+        model, probed, left_out = steps(dataclasses.replace(kept, valid=data.valid))
 
         def judged() -> Array:
             found, sizes = predict(model, data.X)
@@ -46,27 +63,29 @@ def _fit_robustly(options: Options, data: Data, key: Array | None) -> Model:
             both = both.at[:, probed].set(
                 jnp.where(trusted[probed, None], left_out, both[:, probed])
             )
-            witnesses = outliers.witnesses(data, mapped(model.frame, data.X)[0])
+            witnesses = outliers.witnesses(data, mapped(closing, model.frame, data.X)[0])
             return outliers.confirmed(data, witnesses, trusted, *both)
 
         return lax.cond(judge, judged, lambda: trusted), model
 
-    points = mapped(None if options.given else _standard_frame(data), data.X)[0]
+    points = mapped(closing, frame, data.X)[0]
     sound = outliers.within_fences(data, outliers.witnesses(data, points))
     models = lax.scan(one_pass, sound, jnp.array([True, False]))[1]
     return jax.tree.map(lambda field: field[1], models)
 
 
-def _fit(options: Options, data: Data, key: Array | None) -> tuple[Model, Array, Array]:
+def _fit(
+    options: Options, closing: gaps.Gaps | None, frame: Frame | None, key: Array | None, data: Data
+) -> tuple[Model, Array, Array]:
     """The model, the probed rows, and their residuals with the sizes expected of them."""
     order, data = leaving.shuffled(data.weights), leaving.in_shuffled_order(data)
     classes = options.classes
     tame = data if classes else dataclasses.replace(data, weights=sites.tame(data))
-    y_centre = tame.average(data.y)
-    y_scale = jnp.ones(data.y.shape[1]) if classes else tame.spread(data.y)
-    offset, standard_y = y_centre + data.level, ratio(data.y - y_centre, y_scale)
-    frame = None if options.given else _standard_frame(data)
-    work = dataclasses.replace(data, X=mapped(frame, data.X)[0])
+    y_centre, y_sd = mean_and_sd(data.y, tame.weights[:, None])
+    y_scale = jnp.ones(data.y.shape[1]) if classes else y_sd
+    offset = y_centre + data.level
+    standard_y = ratio(data.y - y_centre, y_scale).clip(-_WILDEST_Y, _WILDEST_Y)
+    work = dataclasses.replace(data, X=mapped(closing, frame, data.X)[0])
     standard = dataclasses.replace(work, y=standard_y, level=0 * data.level)
     plain, rows = sites.merge(standard, tame.weights > 0)
 
@@ -93,13 +112,14 @@ def _fit(options: Options, data: Data, key: Array | None) -> tuple[Model, Array,
         metric=data.checked(metric),
         importance=data.checked(_importance(data, metric)),
         ends=_ends(data),
+        gaps=closing,
         frame=frame,
         geometry=geometry,
         method=fitted,
         errors=bars,
         y_centre=y_centre,
         y_scale=y_scale,
-        row_weight=geometry.weight / data.size,
+        y_coarseness=_precision.of_y(tame),
         reach=_reach(asked, rows),
         calibration=calibration,
     )
@@ -127,7 +147,8 @@ def _learn(
 
 
 def _standard_frame(data: Data) -> Frame:
-    return Frame(data.average(data.X), ratio(1, data.spread(data.X)), jnp.ones(data.X.shape[1]))
+    mean, sd = column_moments(data.X, data.weights)
+    return Frame(mean, ratio(1, sd), jnp.ones(data.X.shape[1]))
 
 
 def _ends(data: Data) -> Data:
@@ -139,7 +160,7 @@ def _importance(data: Data, metric: Metric) -> Array | None:
     """How far one standard deviation of each column moves a point, as shares of 1."""
     if not isinstance(metric, Embedded):
         return None
-    moves = metric.embed(jnp.diag(data.spread(data.X)))
+    moves = metric.embed(jnp.diag(column_moments(data.X, data.weights)[1]))
     lengths = root((ratio(moves, jnp.abs(moves).max()) ** 2).sum(1))
     return ratio(lengths, lengths.sum())
 

@@ -4,20 +4,26 @@ from typing import Any
 
 import numpy as np
 
-from jkr._arrays import count, is_traced, missing, numeric, require, xp
+from jkr._arrays import count, is_traced, numeric, require, with_gaps, xp
+from jkr._jax import own_settings
 
 MOST_VALUES = 2**23  # rows × outputs; each is held for some 80 candidates
 
 
+@own_settings()
 def encode(labels: Any, num_classes: int | None, weights: Any) -> tuple[Any, np.ndarray]:
     if num_classes is None and is_traced(labels):
         raise TypeError("under jit, labels must be integer codes, and num_classes must be given")
-    values = labels if is_traced(labels) else np.asarray(labels)
+    values, gaps = (
+        (labels, np.zeros(labels.shape, bool)) if is_traced(labels) else with_gaps(labels)
+    )
     if values.shape[1:] not in ((), (1,)) or values.ndim == 0:
         raise ValueError(f"labels must have shape (n,); got {values.shape}")
     values = values.ravel()
     known = weights is not None and not is_traced(weights) and np.size(weights) == len(values)
     absent = np.ravel(weights) == 0 if known else np.zeros(len(values), bool)
+    if num_classes is None or not is_traced(weights):
+        require(~gaps.ravel() | absent, values, "labels", "must have no missing value")
     if num_classes is not None:
         classes = np.arange(count(num_classes, "num_classes"))
         one_hot = numeric(values, "labels")[:, None] == classes
@@ -28,8 +34,9 @@ def encode(labels: Any, num_classes: int | None, weights: Any) -> tuple[Any, np.
                 "labels",
                 f"must be codes from 0 to {num_classes - 1}",
             )
-        return xp(one_hot).where(one_hot.any(1, keepdims=True), one_hot, np.nan), classes
-    require(~missing(values) | absent, values, "labels", "must have no missing value")
+        return xp(one_hot).where(
+            one_hot.any(1, keepdims=True) & ~gaps.reshape(-1, 1), one_hot, np.nan
+        ), classes
     classes, codes = np.unique(values[~absent], return_inverse=True)
     if len(values) * len(classes) > MOST_VALUES or (
         values.dtype.kind == "f" and len(classes) > max(20, len(values) / 2)

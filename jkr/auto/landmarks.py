@@ -65,7 +65,7 @@ def fit(views: Array, sites: Sites, shares: Array | None) -> Ridge:
         leverages = weights * (shrinks @ features**2)
         fitted = jnp.einsum("gkl,ln->gkn", shrinks[:, None] * projected.T, features)
         guesses = _left_out(fitted, leverages[:, None], y.T)
-        best = jnp.argmin(((guesses - y.T) ** 2).sum(1) @ weights)
+        best = jnp.nanargmin(((guesses - y.T) ** 2).sum(1) @ weights)
         sharpening = jnp.ones(())
         if shares is not None:
             trials = onto_simplex(shares + _SHARPENINGS[:, None, None] * guesses[best].T) - shares

@@ -156,7 +156,7 @@ def _useful(problem: _Problem, frame: Frame, shape: ridge.Shape) -> Array:
         risk = trial.risk(frame, shape, judges, trial.find(frame, judges))
         return risk + _COLUMN_PRICE * kept.sum() / problem.rows.evidence.sum()
 
-    return options[jnp.argmin(lax.map(cost, options))]
+    return options[jnp.nanargmin(lax.map(cost, options))]
 
 
 def _optimizer(d: int, updates: Array, boldness: Array) -> optax.GradientTransformation:

@@ -15,6 +15,7 @@ from jkr._jax import along, finite_rows, pytree, ratio, static
 from jkr.auto import errors as error_bars
 from jkr.auto.adaptive import Adaptive
 from jkr.auto.columns import Schema
+from jkr.auto.gaps import Gaps
 from jkr.auto.geometry import Frame, Geometry
 from jkr.auto.papers import Method
 from jkr.metrics import Metric
@@ -56,13 +57,14 @@ class Model:
     metric: Metric
     importance: Array | None
     ends: Data  # two rows: the least and the greatest of each column, with the data's origins
+    gaps: Gaps | None
     frame: Frame | None
     geometry: Geometry
     method: Adaptive | Method
     errors: error_bars.Errors
     y_centre: Array
     y_scale: Array
-    row_weight: Array  # of an average row, in the sites' weights
+    y_coarseness: Array  # the spacing of floats at the level of y, over its sd
     reach: Array  # a query farther than this from every site is extrapolated
     calibration: Array | None
     schema: Schema | None = static(default=None)
@@ -75,8 +77,9 @@ class Model:
         return None if self.labels is None else np.array(self.labels[0], self.labels[1])
 
 
-def mapped(frame: Frame | None, points: Array) -> tuple[Array, Array]:
+def mapped(gaps: Gaps | None, frame: Frame | None, points: Array) -> tuple[Array, Array]:
     """The user's points after the learned map, and before it."""
+    points = points if gaps is None else gaps.closed(points)
     plain = points if frame is None else frame.standard(points)
     return plain if frame is None else frame.learned(plain), plain
 
@@ -104,7 +107,7 @@ def _predict(model: Model, points: Array, doubts: Array) -> tuple[Prediction, Ar
             inside < ends.X[0], ends.X[0], jnp.where(inside > ends.X[1], ends.X[1], inside)
         )
     with_ridge = isinstance(method, Adaptive) and method.shape is not None
-    asked = geometry.ask(*mapped(model.frame, inside), None, with_ridge)
+    asked = geometry.ask(*mapped(model.gaps, model.frame, inside), None, with_ridge)
     guess = (
         method.guess(geometry, asked)
         if isinstance(method, Adaptive)
@@ -116,18 +119,20 @@ def _predict(model: Model, points: Array, doubts: Array) -> tuple[Prediction, Ar
         mean = error_bars.calibrated(mean, *model.calibration)
     stderr = model.y_scale * model.errors.stderr(geometry.sites, asked, guess)
     size = model.y_scale * model.errors.size(asked, guess)
-    neighbors = ratio(1, guess.variance * model.row_weight)
+    neighbors = ratio(1, guess.variance)
     queries = Queries(queries.points, queries.valid & (asked.sites.indices[:, 0] != -2))
     mean, stderr, size, h, neighbors = queries.checked(
         ends, (mean, stderr, size, guess.bandwidth, neighbors)
     )
 
     gap = geometry.all_distances(
-        mapped(model.frame, queries.points)[0], asked.sites.indices[:, :1]
+        mapped(model.gaps, model.frame, queries.points)[0], asked.sites.indices[:, :1]
     )[:, 0]
     coarse = _coarseness(model, inside, doubts & Status.LOW_PRECISION.value) > 0.01 * h
     finite = finite_rows(mean)
-    status = guess.status | flags(EXTRAPOLATED=gap > model.reach, LOW_PRECISION=coarse & (h > 0))
+    status = guess.status | flags(
+        EXTRAPOLATED=gap > model.reach, LOW_PRECISION=coarse & (h > 0) | (model.y_coarseness > 0.01)
+    )
     status = jnp.where(
         finite, status | doubts & Status.EXTRAPOLATED.value, flags(NON_FINITE=~finite)
     )
@@ -137,6 +142,9 @@ def _predict(model: Model, points: Array, doubts: Array) -> tuple[Prediction, Ar
 
 
 def _coarseness(model: Model, points: Array, rounded: Array) -> Array:
-    points = points + jnp.where(along(rounded > 0, points), model.ends.origin, 0)
+    origin = model.ends.origin[0]
+    if model.schema is not None:
+        origin = origin + model.schema.origins()
+    points = points + jnp.where(along(rounded > 0, points), origin, 0)
     metric = model.ends.metric if model.frame is None else model.frame.metric()
     return _precision.spacing(dataclasses.replace(model.ends, metric=metric), points)[0]

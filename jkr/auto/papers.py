@@ -90,7 +90,8 @@ class Vsm:
         data = self.data
 
         def on_query(query: Array, index: Array) -> tuple[Array, Array, Array]:
-            squares = (Space(data.X, data.metric).between(query, data.X[index])) ** 2
+            distances = Space(data.X, data.metric).between(query, data.X[index])
+            squares = jnp.minimum(distances, vsm_model.FARTHEST) ** 2
             weights = data.weights[index] * (index >= 0)
             shares, sigma = vsm_model.variable_kernel(squares, weights, self.log_r)
             return (

@@ -10,10 +10,10 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs, _padding
+from jkr import _devices, _inputs, _padding, _precision
 from jkr._arrays import is_traced, require, scalar, xp
 from jkr._engine.batching import in_turn
-from jkr._jax import compiled, compiled_keeping, on_cpu
+from jkr._jax import compiled, compiled_keeping, on_cpu, own_settings
 from jkr.auto import columns
 from jkr.auto import model as models
 from jkr.auto.errors import Errors
@@ -33,6 +33,7 @@ def predict(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Predicti
     return _predict(model, queries, mesh)[0]
 
 
+@own_settings()
 def predict_interval(
     model: Model, queries: Any, *, level: ArrayLike = 0.9, mesh: Mesh | None = None
 ) -> tuple[Array, Array]:
@@ -45,8 +46,9 @@ def predict_interval(
         raise TypeError("model is a classifier; predict gives its probabilities")
     level = scalar(level, "level")
     require(level < 1, level, "level", "must be below 1, as in 0.9")
+    _precision.refuse_if_y_is_lost(model.y_coarseness)
     (mean, *_), size = _predict(model, queries, mesh)
-    multiple = _multiple(model.errors, level)
+    multiple = _multiple(model.errors, level, model.y_coarseness)
     library = xp(mean, multiple)  # NumPy, if it can, since JAX would compile for each new shape
     mean, size, multiple = map(library.asarray, (mean, size, multiple))
     multiple = model.ends.outputs(multiple)
@@ -68,6 +70,7 @@ def predict_or_raise(model: Model, queries: Any) -> Prediction:
 
     A few queries are taken one by one, so that each gets the same bits as it would alone.
     """
+    _precision.refuse_if_y_is_lost(_checked(model).y_coarseness)
     prediction = _predict(model, queries, None, one_by_one=True)[0]
     if is_traced(prediction.mean):
         raise TypeError("predict_labels is host only; under jit, take the argmax of predict's mean")
@@ -119,6 +122,7 @@ def _chunk(model: Model, m: int, mesh: Mesh | None) -> int:
     return devices * max(size for size in sizes if size == 1 or size * devices <= 2 * m)
 
 
+@own_settings()
 def _read(model: Model, queries: Any) -> tuple[_padding.Batch, np.ndarray]:
     """Flat queries in the model's columns, and the bits of `Status` that reading them suggests."""
     schema = model.schema
@@ -149,5 +153,5 @@ def _predict_points(
 
 
 @compiled
-def _multiple(errors: Errors, level: Array) -> Array:
-    return jnp.where(level < 1, errors.quantile(level), jnp.nan)
+def _multiple(errors: Errors, level: Array, y_coarseness: Array) -> Array:
+    return jnp.where((level < 1) & (y_coarseness <= 1), errors.quantile(level), jnp.nan)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from jkr._engine.batching import lapack
-from jkr._jax import ratio, root
+from jkr._jax import own_settings, ratio, root
 from jkr.auto.candidates import Candidates
 
 WIDTH_NEIGHBORS = 32
@@ -75,6 +75,7 @@ def _pairwise(points: Array) -> tuple[Array, Array]:
 
 
 @_pairwise.defjvp
+@own_settings()
 def _pairwise_jvp(
     primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:

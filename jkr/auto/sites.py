@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jkr import _strays
 from jkr._data import Data
 from jkr._engine import leaving
 from jkr._engine.leaving import LeftOut
@@ -99,7 +100,8 @@ def tame(data: Data) -> Array:
     trim = jnp.where(count >= 20, jnp.maximum(count // 100, 1), 0)
     low, high = ordered[trim], ordered[count - 1 - trim]
     beyond = jnp.maximum(low - data.y, data.y - high) > _FENCE * (high - low)
-    return jnp.where((beyond & (high > low)).any(1), 0, data.weights)
+    weights = _strays.without_strays(data, _strays.inliers_of_y(data)).weights
+    return jnp.where((beyond & (high > low)).any(1) | (weights == 0), 0, data.weights)
 
 
 def neighbors(

@@ -1,5 +1,6 @@
 """The optax loop for any loss that is computed on lists of neighbours."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -68,7 +69,8 @@ def train(
         span: the first step and the end, to run only a part of the plan.
     """
     first, stop = jnp.array([0, plan.steps], jnp.int32) if span is None else span
-    optimizer = optax.with_extra_args_support(optimizer)
+    if isinstance(optimizer.init(params), optax.LookaheadState):
+        optimizer = _with_slow_params_in_state(optimizer)
     fresh = optimizer.init(params)
     searches = bool(optax.tree.get_all_with_path(fresh, "value"))
     n, present = len(weights), jnp.maximum((weights > 0).sum(), 1).astype(jnp.uint32)
@@ -106,9 +108,10 @@ def train(
 
             value, grad = jax.value_and_grad(objective)(carry[0])
             grad = jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), grad)
-            updates, inner = optimizer.update(
-                grad, carry[1], carry[0], value=value, grad=grad, value_fn=objective
-            )
+            offered = {"value": value, "grad": grad, "value_fn": objective, "obj_fn": objective}
+            offered["grad_fn"] = lambda params, _: jax.grad(objective)(params)
+            extras = _accepted(optimizer.update, offered)
+            updates, inner = optimizer.update(grad, carry[1], carry[0], **extras)
             return (optax.apply_updates(carry[0], updates), inner), value
 
         # A line search's stored value and curvature belong to the old lists.
@@ -135,6 +138,26 @@ def train(
     start = _State(first, params, fresh, params, jnp.full(plan.steps, jnp.nan, float), zero)
     end = lax.while_loop(unfinished, one_step, start)
     return end.best, end.losses
+
+
+def _accepted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that `function` takes, past its three positional arguments."""
+    parameters = list(inspect.signature(function).parameters.values())[3:]
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return offered
+    return {each.name: offered[each.name] for each in parameters if each.name in offered}
+
+
+def _with_slow_params_in_state(optimizer: Any) -> Any:
+    """Lookahead wants fast and slow parameters together; the loop knows only the fast ones."""
+    paired = optax.LookaheadParams.init_synced
+
+    def update(grads: Any, state: Any, params: Any) -> Any:
+        inner, slow = state
+        updates, inner = optimizer.update(grads, inner, optax.LookaheadParams(params, slow))
+        return updates.fast, (inner, optax.apply_updates(slow, updates.slow))
+
+    return optax.GradientTransformation(lambda p: (optimizer.init(paired(p)), p), update)
 
 
 def seed_of(key: Array | None) -> Array:

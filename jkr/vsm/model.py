@@ -7,18 +7,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jkr import _inputs, _padding
+from jkr import _inputs, _padding, _precision
 from jkr._arrays import count, numeric, positive, require, scalar, to_float, xp
 from jkr._data import Data
 from jkr._engine.leaving import LeftOut, own_labels
 from jkr._engine.nearest import nearest
 from jkr._engine.tiles import map_queries
-from jkr._jax import compiled, ratio, root
+from jkr._jax import compiled, nan_unless, ratio, root
+from jkr._wild import column_moments
 from jkr.metrics import Scaled, euclidean
 
 NEIGHBORS = 10  # J
 STABILIZER = 0.1  # λ
-_IGNORED = -60.0  # the log weight of a constant column: finite for optax, and 0 once squared
+FARTHEST = 1e15  # keeps the square of a wild cell finite
+IGNORED = -60.0  # the log weight of a constant column: finite for optax, and 0 once squared
 
 
 class Params(NamedTuple):
@@ -35,7 +37,7 @@ class Params(NamedTuple):
 
 
 def init(X: ArrayLike, *, r: ArrayLike = 0.6, weights: ArrayLike | None = None) -> Params:
-    """The starting point: wₖ = 1/sd of column k. A constant column is ignored.
+    """The starting point: wₖ = 1/sd of column k, without wild cells. A constant column is ignored.
 
     Example:
         >>> jnp.exp(jkr.vsm.init([[0, 0], [1, 8]]).log_weights).round(2)
@@ -130,7 +132,9 @@ def predict(
         X, float_targets(targets), queries, euclidean, weights, y_name="targets"
     )
     params, k = checked_params(params, data), count(num_neighbors, "num_neighbors")
-    return asked.restored(_predict(params, _padding.rows(data), asked.points, k=k))
+    means, of_y = _predict(params, _padding.rows(data), asked.points, k=k)
+    _precision.refuse_if_y_is_lost(of_y)
+    return asked.restored(means)
 
 
 def variable_kernel(squares: Array, weights: Array, log_r: Array) -> tuple[Array, Array]:
@@ -150,8 +154,9 @@ def variable_kernel(squares: Array, weights: Array, log_r: Array) -> tuple[Array
 
 def vote(params: Params, data: Data, query: Array, index: Array) -> Array:
     """One query's prediction from the listed rows."""
-    squares = ((data.X[index] - query) * jnp.exp(params.log_weights)) ** 2
-    shares, _ = variable_kernel(squares.sum(1), data.weights[index] * (index >= 0), params.log_r)
+    gaps = (data.X[index] - query) * jnp.exp(params.log_weights)
+    squares = (gaps.clip(-FARTHEST, FARTHEST) ** 2).sum(1)
+    shares, _ = variable_kernel(squares, data.weights[index] * (index >= 0), params.log_r)
     return (shares[:, None] * data.y[index]).sum(0)
 
 
@@ -180,8 +185,8 @@ def under(params: Params, data: Data) -> Data:
 
 
 def starting_params(data: Data, r: ArrayLike = 0.6) -> Params:
-    spread = data.spread(data.X)
-    log_weights = jnp.where(spread > 0, -jnp.log(jnp.where(spread > 0, spread, 1)), _IGNORED)
+    _, spread = column_moments(data.X, data.weights)
+    log_weights = jnp.where(spread > 0, -jnp.log(jnp.where(spread > 0, spread, 1)), IGNORED)
     return Params(log_weights, jnp.log(jnp.asarray(r, float)))
 
 
@@ -247,8 +252,9 @@ def _loss(
 
 
 @compiled
-def _predict(params: Params, data: Data, points: Array, *, k: int) -> Array:
+def _predict(params: Params, data: Data, points: Array, *, k: int) -> tuple[Array, Array]:
     data = under(params, data)
     queries = data.ask(points)
     means = votes(params, data, queries.points, nearest(data, queries.points, k)) + data.level
-    return queries.checked(data, data.outputs(means))
+    of_y = _precision.of_y(data)
+    return queries.checked(data, nan_unless(of_y <= 1, data.outputs(means))), of_y

@@ -8,12 +8,13 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs, _padding
+from jkr import _devices, _inputs, _padding, _strays
 from jkr._arrays import count, scalar
 from jkr._data import Data
 from jkr._engine.leaving import LeftOut, in_shuffled_order, tuning_labels
 from jkr._engine.nearest import search
-from jkr._jax import compiled, ratio
+from jkr._jax import compiled, ratio, refuse_gradients
+from jkr._wild import inliers, mean_and_sd
 from jkr.metrics import Scaled
 from jkr.vsm import model
 from jkr.vsm.loop import Callback, Plan, Progress, seed_of, train
@@ -50,7 +51,8 @@ def fit(
     Args:
         X: `(n, d)`, in any units.
         targets: `(n, *output)` floats.
-        optimizer: any of optax's, with or without a line search. By default, Adam.
+        optimizer: one of optax's. Its update is also given `value`, `grad`, `value_fn`, `obj_fn`
+            and `grad_fn`. By default, Adam.
         params: where to start. By default, `vsm.init(X)`.
         num_neighbors: J.
         stabilizer: λ.
@@ -99,14 +101,21 @@ def fit_rows(
     callback: Callback | None,
     mesh: Mesh | None = None,
 ) -> tuple[Params, Array]:
-    data = in_shuffled_order(lax.stop_gradient(data.cleaned()))
+    data, start, stabilizer = refuse_gradients(
+        (data, start, stabilizer), "vsm.fit", "vsm.loss or kernel_estimate"
+    )
+    data = lax.stop_gradient(data.cleaned())
+    are_inliers = jnp.hstack([inliers(data.X, data.weights > 0), _strays.inliers_of_y(data)])
+    data = in_shuffled_order(_strays.without_strays(data, are_inliers))
     labels, anchor = tuning_labels(data), model.starting_params(data)
-    scale = jnp.where(model.are_probabilities(data), 1, ratio(1, data.spread(data.y)))
+    _, sd = mean_and_sd(data.y, data.weights[:, None])
+    scale = jnp.where(model.are_probabilities(data), 1, ratio(1, sd))
     data = dataclasses.replace(data, y=data.y * scale)
 
-    # The optimizer moves the logarithms of w/w⁰, so that weight decay too is free of units.
+    # The optimizer moves 1 + ln(w/w⁰), which is free of units. Some optimizers step in proportion
+    # to a parameter's size, hence the 1; and some refuse a scalar, so ln r has an axis.
     def absolute(relative: Params) -> Params:
-        return Params(relative.log_weights + anchor.log_weights, relative.log_r)
+        return Params(relative.log_weights - 1 + anchor.log_weights, relative.log_r[0])
 
     def find(relative: Params, rows: Array) -> Array:
         metric = Scaled(jnp.exp(absolute(relative).log_weights))
@@ -120,11 +129,10 @@ def fit_rows(
         )
 
     start = anchor if start is None else lax.stop_gradient(start)
-    offset = jnp.where(
-        data.spread(data.X) > 0, jnp.maximum(start.log_weights - anchor.log_weights, -60), 0
-    )
+    varies = anchor.log_weights > model.IGNORED
+    offset = jnp.where(varies, jnp.maximum(start.log_weights - anchor.log_weights, -60), 0)
     best, losses = train(
-        Params(offset, start.log_r),
+        Params(1 + offset, start.log_r[None]),
         loss,
         find,
         data.weights,
