@@ -75,5 +75,6 @@ def refuse_if_lost(worst: Any) -> None:
         raise ValueError(
             f"X has lost its precision: {worst.dtype} values this large are spaced "
             f"{float(worst):.3g} times wider than the bandwidth h. Subtract an origin before X "
-            "and the queries are rounded, pass both as NumPy float64, or enable x64"
+            "and the queries are rounded, pass both as NumPy float64, or enable x64. If the "
+            "large values are codes for a missing one, give their rows weight 0"
         )

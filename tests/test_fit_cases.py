@@ -245,8 +245,11 @@ def test_stderr_under_weights_of_each_meaning(meaning):
         assert 0.6 < rms(half[0]) / rms(half[1]) < 1.6
 
 
-def test_stderr_of_five_rows_is_on_the_scale_of_y():
-    for seed in range(8):
+def test_stderr_of_five_rows_has_the_size_of_the_error():
+    errors, bars = [], []
+    for seed in range(30):
         rng = np.random.default_rng(seed)
-        x, y = rng.permutation(10)[:5], rng.normal(size=5)
-        assert 0.1 * y.std() < rms(jkr.predict(jkr.fit(x, y), LINE).stderr) < 2 * y.std()
+        found = jkr.predict(jkr.fit(rng.permutation(10)[:5], rng.normal(size=5)), LINE)
+        errors.append(found.mean)
+        bars.append(found.stderr)
+    assert 0.5 < rms(bars) / rms(errors) < 2

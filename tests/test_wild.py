@@ -26,17 +26,18 @@ def spoiled(X, wild, count=3):
 
 
 @pytest.mark.parametrize("wild", WILD)
-@pytest.mark.parametrize("count", [3, 100])
-def test_wild_cells_leave_a_fit_as_good_as_it_is_without_their_rows(wild, count):
+@pytest.mark.parametrize(("count", "cost"), [(3, 1.2), (100, 2)])
+def test_wild_cells_leave_a_fit_as_good_as_it_is_without_their_rows(wild, count, cost):
+    """A few cost nothing. In a tenth of the rows they add to the noise that the fit sees."""
     x, y = curve(function=smooth)
     model = jkr.fit(spoiled(x, wild, count), y)
     clean = jkr.fit(x[count:], y[count:])
-    assert error(model, GRID, smooth(GRID)) < 1.5 * error(clean, GRID, smooth(GRID))
+    assert error(model, GRID, smooth(GRID)) < cost * error(clean, GRID, smooth(GRID))
     assert jkr.predict(model, 5.0).status & Status.EXTRAPOLATED
 
     X, y, queries = table()
     model, clean = jkr.fit(spoiled(X, wild, count), y), jkr.fit(X[count:], y[count:])
-    assert error(model, queries, wave(queries)) < 1.5 * error(clean, queries, wave(queries))
+    assert error(model, queries, wave(queries)) < cost * error(clean, queries, wave(queries))
     assert sum(jkr.feature_importance(model)[:2]) > 0.9
 
 
@@ -87,7 +88,12 @@ def test_the_other_methods_of_fit(method):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_wild_cell_gives_no_nan(name, argument, wild):
     a = inputs()
-    results = FUNCTIONS[name].call(a._replace(**{argument: spoiled(getattr(a, argument), wild, 1)}))
+    a = a._replace(**{argument: spoiled(getattr(a, argument), wild, 1)})
+    if (name, argument) == ("loo_estimate", "X") and wild != 9999:  # the cell is a query too
+        with pytest.raises(ValueError, match=r"precision.*weight 0"):
+            FUNCTIONS[name].call(a)
+        return
+    results = FUNCTIONS[name].call(a)
     assert not any(np.isnan(each).any() for each in jax.tree.leaves(results))
 
 

@@ -15,6 +15,7 @@ _REACHES = np.array([12, 63])
 # Leaving a row out moves the candidates by its own residual, so their spread can look like a
 # perfect sign of it. At a new row it is not, and so it may count for no more than this.
 _MOST_BLEND = np.array([np.inf, np.inf, np.inf, 2])
+_EVEN_SHARES = np.array([1, 0.999, 0.99, 0.9, 0.7, 0.5, 0.3, 0.1, 0.03, 0.01, 0])
 _MOST_SCORES = 8192
 _POWERS = 2.0 ** np.arange(-0.5, 1.3, 0.125)
 _FLOORS = 10.0 ** np.arange(-4.5, -0.4, 0.5)
@@ -107,8 +108,11 @@ def fit(rows: Rows, asked: Asked, guess: Guess) -> Errors:
 
 
 def _row_variances(residuals: Array, gains: Array, w: Array, counted: Array) -> Array:
-    """Each row's σ² ∝ w^−γ. The residuals pick γ: 1 for inverse variances, 0 for survey weights."""
-    variances = w ** -np.linspace(0, 1, 5)[:, None]
+    """Each row's σ² ∝ (1 − t)/w + t, with the t that makes the residuals likeliest.
+
+    It is 0 for inverse variances, 1 for survey weights, and between them if the fit has a bias.
+    """
+    variances = (1 - _EVEN_SHARES[:, None]) / w + _EVEN_SHARES[:, None]
     of_fit = ratio((w * variances * w) @ counted, w @ counted)[:, None] * gains
     sd, shares = root(variances + of_fit), ratio(counted, counted.sum())
     scale = (shares / sd) @ jnp.abs(residuals) + 1e-30

@@ -166,9 +166,11 @@ def _importance(data: Data, metric: Metric) -> Array | None:
 
 
 def _reach(asked: Asked, rows: sites.Rows) -> Array:
-    """Three times the distance within which all but one row in a hundred have another point."""
+    """Three times the distance within which all but one site in a hundred have another."""
     distances = asked.sites.distances[:4096]
     gaps = jnp.where(distances > 0, distances, jnp.inf).min(1)
-    known = (rows.evidence[:4096] > 0) & (gaps < jnp.inf)
+    site = asked.probes.site[:4096]  # numbered in the order of their first rows
+    is_first = jnp.diff(lax.cummax(site), prepend=-1) > 0
+    known = is_first & (rows.evidence[:4096] > 0) & (gaps < jnp.inf)
     rank = jnp.maximum(known.sum() - 1, 0)
     return 3 * jnp.sort(jnp.where(known, gaps, 0))[len(gaps) - 1 - rank + 99 * rank // 100]

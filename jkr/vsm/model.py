@@ -170,7 +170,7 @@ def mean_error(params: Params, data: Data, rows: Array | slice, lists: Array) ->
     """The first term of the loss, over some of the rows."""
     errors = ((votes(params, data, data.X[rows], lists) - data.y[rows]) ** 2).sum(1)
     weights = data.weights[rows] * (lists >= 0).any(1)
-    return ratio(errors @ weights, weights.sum())
+    return ratio(jnp.where(weights > 0, errors, 0) @ weights, weights.sum())
 
 
 def stabilizing(params: Params, data: Data, anchor: Array, stabilizer: ArrayLike) -> Array:
