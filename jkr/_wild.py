@@ -4,6 +4,8 @@ A cell is wild if a wide, empty gap parts it from the bulk of its column. A long
 gap, so on data without wild cells these are the ordinary statistics.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -12,7 +14,7 @@ from jkr._jax import ratio, root
 GAP = 12.0  # over 10, so that doses a decade apart are ordinary
 
 
-def inliers(values: Array, present: Array, gap: float = GAP) -> Array:
+def inliers(values: Any, present: Any, gap: float = GAP) -> Array:
     """`(n, d)`: the cells of the `present` rows that are not wild."""
     values = lax.stop_gradient(values)
     sample = evenly_spread(present, 256)

@@ -48,7 +48,8 @@ def curve(model: Model, X: Any, y: Any, *, level: float = 0.9, ax: Axes | None =
         bands = np.reshape(predict_interval(model, queries, level=level), (2, len(grid), -1))
     names = _names(y, "y", len(means)) if classes is None else classes
 
-    ax, keys = _axes(ax), []
+    ax = _axes(ax)
+    keys: list[Any] = []
     for i, (mean, label) in enumerate(zip(means, names)):
         colour, alone = _COLOURS[i % len(_COLOURS)], len(means) == 1
         dots = values[:, i] if classes is None else np.where(values[:, 0] == label, 1, np.nan)
@@ -199,7 +200,7 @@ def _as_queries(model: Model, columns: list[np.ndarray]) -> np.ndarray:
 
 
 def _columns(model: Model, X: Any, count: int) -> tuple[list[np.ndarray], list[str]]:
-    X = by_name(X, model.schema and model.schema.names)
+    X = by_name(X, model.schema.names if model.schema else None)
     columns = [values for values, _ in split_table(X, always=True)[1] or []]
     if len(columns) != count or any(each.dtype.kind not in "biufMm" for each in columns):
         found = [each.dtype.name for each in columns]

@@ -39,7 +39,8 @@ class Entry(NamedTuple):
     ignores_order: bool = True  # of the rows
 
 
-GRID = np.array([0.5, 1, 2], np.float32)
+def _grid(a):
+    return [a.h / 2, a.h, 2 * a.h]
 
 
 def _plug_in(a):
@@ -78,7 +79,7 @@ def _fit(a):
 
 
 def _dropped(a):
-    return ~vsm.thin(_start(a), a.X, 1.0 * (a.y > -1), weights=a.weights)
+    return ~vsm.thin(_start(a), a.X, (a.y > -1).astype(np.float32), weights=a.weights)
 
 
 FUNCTIONS = {
@@ -91,10 +92,10 @@ FUNCTIONS = {
         counts_rows=True,
     ),
     "kernel_path": Entry(
-        lambda a: jkr.kernel_path(a.X, a.y, a.queries, a.h * GRID, weights=a.weights)
+        lambda a: jkr.kernel_path(a.X, a.y, a.queries, _grid(a), weights=a.weights)
     ),
     "ball_mass": Entry(
-        lambda a: jkr.ball_mass(a.X, a.queries, a.h * GRID, weights=a.weights),
+        lambda a: jkr.ball_mass(a.X, a.queries, _grid(a), weights=a.weights),
         differentiable=False,
     ),
     "smoother_weights": Entry(

@@ -121,7 +121,7 @@ def _row_variances(residuals: Array, gains: Array, w: Array, counted: Array) -> 
 
 def _local_weights(by_site: Array, asked: Asked) -> tuple[Array, Array]:
     """The typical σ² around each query, and what turns Σℓ²/w into Σℓ²σ² over that σ²."""
-    near = mixing.around(*(each[:, None] for each in asked.judges))
+    near = mixing.around(asked.judges.indices[:, None], asked.judges.distances[:, None])
     sums = near.total(by_site)[:, 0]
     count, logs, weight, squares = jnp.where(sums[:, :1] > 0, sums, by_site.sum(0)).T
     typical = jnp.exp(ratio(logs, count))
