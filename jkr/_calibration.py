@@ -6,18 +6,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkr import _strays, cross_validation, lepski
-from jkr._data import Data
-from jkr._engine import estimates
+from jkr import cross_validation, lepski
+from jkr._core.compiling import compiled
+from jkr._core.numerics import safe_divide, safe_sqrt
+from jkr._engine import estimates, strays
+from jkr._engine.data import Data
 from jkr._engine.pairs import View, over_pairs
 from jkr._engine.solve import terms
-from jkr._jax import compiled, ratio, root
-from jkr.cross_validation import Probes
+from jkr.cross_validation import HeldOutRows
 from jkr.kernels import Kernel, box
 from jkr.lepski import Intersection, Rule
 
 KNOTS = 48
-_PROBES = 8192
+_HELD_OUT = 8192
 _WIDTH_FACTORS = 2.0 ** np.arange(-3, 6)  # κ
 _STANDARD_ERRORS = 1.0  # by which adapting must win, since it is the best of many tries
 
@@ -26,8 +27,8 @@ _STANDARD_ERRORS = 1.0  # by which adapting must win, since it is the best of ma
 def calibrate(
     data: Data, kernel: Kernel = box, *, degree: int = 0, knots: int = KNOTS, inclusive: bool = True
 ) -> Rule:
-    data = _strays.for_tuning(data)
-    rows = cross_validation.probes(data, _PROBES)
+    data = strays.for_tuning(data)
+    rows = cross_validation.held_out_rows(data, _HELD_OUT)
     grid = jnp.geomspace(*cross_validation.scales(data, kernel), knots)
     noise = _noise_variances(data, rows)
     rule = Rule(
@@ -38,19 +39,19 @@ def calibrate(
         least_count=jnp.minimum(terms(data.X[0].size, degree) + 1, data.size / 2)
         if degree
         else 0.0,
-        output_scales=root(ratio(noise, noise.mean(), 1)),
+        output_scales=safe_sqrt(safe_divide(noise, noise.mean(), 1)),
         smooth_counts=True,
         degree=degree,
         inclusive=inclusive,
     )
     means, _, masses = estimates.path(data, rows.X, grid, kernel, degree, rows.left_out)
     means, counts = means.swapaxes(0, 1), lepski.as_counts(data, kernel, masses).T
-    size = ratio(1, root(data.average((data.y - data.average(data.y)) ** 2)))
+    size = safe_divide(1, safe_sqrt(data.average((data.y - data.average(data.y)) ** 2)))
     errors = (((means - rows.y) * size) ** 2).sum(2)
 
     def errors_by_cap(factor: Array, narrowest: Array) -> Array:
         allowed = (grid >= narrowest)[:, None] & (counts > 0) & (counts >= rule.least_count)
-        variances = ratio(factor * rule.variance, counts, jnp.inf)
+        variances = safe_divide(factor * rule.variance, counts, jnp.inf)
         return _errors_by_cap(rule, means, variances, allowed, errors)
 
     def best_cap(trial: Array) -> tuple[Array, Array]:
@@ -64,7 +65,9 @@ def calibrate(
     single_errors = lax.map(lambda h: errors_by_cap(factor, h)[0], grid)
     single = knots - 1 - jnp.argmin(rows.risk(single_errors)[::-1])
     gains = single_errors[single] - errors_by_cap(factor, narrowest)[cap]
-    spread = root(rows.risk(rows.weights * (gains - rows.risk(gains)) ** 2) / rows.weights.sum())
+    spread = safe_sqrt(
+        rows.risk(rows.weights * (gains - rows.risk(gains)) ** 2) / rows.weights.sum()
+    )
     adapt = rows.risk(gains) > _STANDARD_ERRORS * spread
     return dataclasses.replace(
         rule,
@@ -78,7 +81,7 @@ def calibrate(
 def _errors_by_cap(
     rule: Rule, means: Array, variances: Array, allowed: Array, errors: Array
 ) -> Array:
-    """`(H, probes)`: each probe's error if the procedure may go no wider than each bandwidth."""
+    """`(H, rows)`: each held-out row's error if the procedure may go no wider than each bandwidth."""
 
     def widen(
         state: tuple[Intersection, Array], at_h: tuple[Array, ...]
@@ -93,13 +96,13 @@ def _errors_by_cap(
     return lax.scan(widen, start, (means, variances, allowed, errors))[1]
 
 
-def _noise_variances(data: Data, rows: Probes) -> Array:
+def _noise_variances(data: Data, rows: HeldOutRows) -> Array:
     """`(k,)`: half the mean squared difference from the nearest row that is not left out."""
 
     def on_query(data: Data, view: View, y: Array) -> Array:
         distances = jnp.where(view.usable, view.distances.plain, jnp.inf)  # type: ignore[arg-type]
         nearest = (distances == distances.min()) * data.weights
-        return ratio((nearest * (data.y.T - y[:, None]) ** 2).sum(1), nearest.sum())
+        return safe_divide((nearest * (data.y.T - y[:, None]) ** 2).sum(1), nearest.sum())
 
     halves = (
         over_pairs(on_query, data, rows.X, rows.y, left_out=rows.left_out, width=data.y.shape[1])

@@ -7,19 +7,20 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jkr import _inputs, _padding, _precision, _strays
-from jkr._data import Data
-from jkr._engine import estimates, leaving
-from jkr._engine.leaving import LeftOut
+from jkr._boundary import inputs, padding, precision
+from jkr._core.compiling import compiled
+from jkr._core.numerics import safe_divide
+from jkr._engine import estimates, leave_out, strays
+from jkr._engine.data import Data
+from jkr._engine.leave_out import LeftOut
 from jkr._engine.pairs import View, over_pairs
-from jkr._jax import compiled, ratio
 from jkr.kernels import Kernel, KernelLike, as_kernel, gaussian
 from jkr.metrics import MetricLike, euclidean
 
 _PER_PASS = 8
 
 
-class Probes(NamedTuple):
+class HeldOutRows(NamedTuple):
     """Rows that are predicted from the others, to tune on."""
 
     X: Array
@@ -30,7 +31,7 @@ class Probes(NamedTuple):
     def risk(self, errors: Array) -> Array:
         """The weighted mean over the last axis; inf for a candidate that failed."""
         total = (jnp.where(self.weights > 0, errors, 0) * self.weights).sum(-1)
-        return ratio(jnp.where(jnp.isnan(total), jnp.inf, total), self.weights.sum())
+        return safe_divide(jnp.where(jnp.isnan(total), jnp.inf, total), self.weights.sum())
 
 
 def cv_bandwidth(
@@ -67,11 +68,11 @@ def cv_bandwidth(
         >>> float(jkr.cv_bandwidth(x, y, [0.002, 0.25, 5.0]))
         0.25
     """
-    data = _inputs.rows(X, y, metric, weights, groups)
-    grid = None if bandwidths is None else _inputs.grid(bandwidths, "bandwidths")
-    degree = _inputs.degree(degree, data.metric)
-    h, coarseness = _cv_bandwidth(_padding.rows(data), grid, as_kernel(kernel), degree=degree)
-    _precision.refuse_if_lost(coarseness)
+    data = inputs.rows(X, y, metric, weights, groups)
+    grid = None if bandwidths is None else inputs.grid(bandwidths, "bandwidths")
+    degree = inputs.degree(degree, data.metric)
+    h, coarseness = _cv_bandwidth(padding.rows(data), grid, as_kernel(kernel), degree=degree)
+    precision.refuse_if_lost(coarseness)
     return h
 
 
@@ -79,8 +80,8 @@ def cv_bandwidth(
 def _cv_bandwidth(
     data: Data, grid: Array | None, kernel: Kernel, *, degree: int
 ) -> tuple[Array, Array]:
-    data = _strays.for_tuning(data)
-    rows = probes(data, len(data.X))
+    data = strays.for_tuning(data)
+    rows = held_out_rows(data, len(data.X))
     if grid is None:
         h, _ = search(data, rows, kernel, degree)
     else:
@@ -88,28 +89,30 @@ def _cv_bandwidth(
         found = estimates.path(data, rows.X, safe, kernel, degree, rows.left_out)
         h = _widest_best(grid, _risks(data, rows, found.mean))
         h = jnp.where((grid > 0).all(), h, jnp.nan)
-    coarseness = _precision.typical(data) / h
+    coarseness = precision.typical(data) / h
     return data.checked(jnp.where(coarseness <= 1, h, jnp.nan)), coarseness
 
 
-def probes(data: Data, most: int) -> Probes:
+def held_out_rows(data: Data, most: int) -> HeldOutRows:
     """Up to `most` of the cleaned rows, drawn by a fixed shuffle."""
-    labels = leaving.tuning_labels(data)
-    index = slice(None) if most >= len(data.X) else leaving.shuffled(data.weights)[:most]
-    weights = data.weights * leaving.has_others(labels, data.weights)
-    return Probes(data.X[index], data.y[index], weights[index], LeftOut(labels, labels.T[index]))
+    labels = leave_out.tuning_labels(data)
+    index = slice(None) if most >= len(data.X) else leave_out.shuffled(data.weights)[:most]
+    weights = data.weights * leave_out.has_others(labels, data.weights)
+    return HeldOutRows(
+        data.X[index], data.y[index], weights[index], LeftOut(labels, labels.T[index])
+    )
 
 
 def scales(data: Data, kernel: Kernel) -> tuple[Array, Array]:
     """The narrowest and the widest bandwidth worth trying."""
 
-    inside = _strays.inlier_rows(data)
+    inside = strays.inlier_rows(data)
 
     def on_query(_: Data, view: View) -> tuple[Array, Array]:
         distances = jnp.where(inside, view.distances.plain, 0)
         return jnp.where(distances > 0, distances, jnp.inf).min(), distances.max()
 
-    index = leaving.shuffled(inside)[:256]
+    index = leave_out.shuffled(inside)[:256]
     nearest, farthest = over_pairs(on_query, data, data.X[index])
     spacing = jnp.nanquantile(jnp.where(inside[index], nearest, jnp.nan), 0.25, method="lower")
     # In many columns, a kernel with tails does best far below the distance to the nearest row.
@@ -121,7 +124,7 @@ def scales(data: Data, kernel: Kernel) -> tuple[Array, Array]:
 
 
 def search(
-    data: Data, rows: Probes, kernel: Kernel, degree: int, or_constant: bool = False
+    data: Data, rows: HeldOutRows, kernel: Kernel, degree: int, or_constant: bool = False
 ) -> tuple[Array, Array]:
     """The best bandwidth and degree: two interleaved passes over all scales, then two zooms.
 
@@ -144,8 +147,10 @@ def search(
     return h, jnp.where(risks[0] <= risks[-1], 0 if or_constant else degree, degree)
 
 
-def _risks(data: Data, rows: Probes, means: Array) -> Array:
-    size = ratio(1, jnp.abs(data.y).max(initial=0))  # or tiny outputs would underflow when squared
+def _risks(data: Data, rows: HeldOutRows, means: Array) -> Array:
+    size = safe_divide(
+        1, jnp.abs(data.y).max(initial=0)
+    )  # or tiny outputs would underflow when squared
     return rows.risk((((means - rows.y[:, None]) * size) ** 2).sum(2).T)
 
 

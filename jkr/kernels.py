@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jkr._jax import as_pytree, pytree, static
+from jkr._core.compiling import as_pytree, pytree, static
 
 __all__ = [
     "Kernel",

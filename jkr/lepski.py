@@ -12,12 +12,14 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs, _padding, _precision
-from jkr._data import Data, Queries
+from jkr._boundary import inputs, padding, precision
+from jkr._boundary.padding import Batch
+from jkr._core import devices
+from jkr._core.compiling import compiled, own_settings, pytree, static
+from jkr._core.numerics import finite_rows, nan_unless, safe_divide
 from jkr._engine import estimates
-from jkr._engine.leaving import LeftOut
-from jkr._jax import compiled, finite_rows, nan_unless, own_settings, pytree, ratio, static
-from jkr._padding import Batch
+from jkr._engine.data import Data, Queries
+from jkr._engine.leave_out import LeftOut
 from jkr.kernels import Kernel, box
 from jkr.metrics import Metric
 from jkr.status import flags
@@ -130,7 +132,7 @@ def select_bandwidth(
         raise ValueError(
             f"rule is for {jnp.size(rule.output_scales)} outputs, but y has {data.output}"
         )
-    return asked.restored(_select(data, asked.points, rule, mesh=_devices.checked(mesh)))
+    return asked.restored(_select(data, asked.points, rule, mesh=devices.checked(mesh)))
 
 
 class Intersection(NamedTuple):
@@ -159,7 +161,7 @@ def everything(shape: tuple[int, ...]) -> Intersection:
 
 def as_counts(data: Data, kernel: Kernel, masses: Array) -> Array:
     """Σ wK as a number of rows: n μₙ(B) for the box."""
-    return masses * ratio(data.size, data.weights.sum() * kernel(0.0))
+    return masses * safe_divide(data.size, data.weights.sum() * kernel(0.0))
 
 
 def _bounds(
@@ -173,7 +175,9 @@ def _bounds(
     rows = dataclasses.replace(data, y=data.y[:, :0])
     for radius in sorted({rule.variance_radius, rule.count_radius} - set(sums)):
         sums[radius] = estimates.path(rows, points, radius * rule.bandwidths, kernel, 0).mass
-    variance = ratio(rule.variance, as_counts(data, kernel, sums[rule.variance_radius]), jnp.inf)
+    variance = safe_divide(
+        rule.variance, as_counts(data, kernel, sums[rule.variance_radius]), jnp.inf
+    )
     count = as_counts(data, kernel, sums[rule.count_radius])
     allowed = (rule.bandwidths >= rule.narrowest) & (count > 0) & (count >= rule.least_count)
     first = jnp.arange(len(rule.bandwidths)) == jnp.argmax(allowed, 1)[:, None]
@@ -186,8 +190,8 @@ def _prepare(
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be built by jkr.rules, as in calibrated(X, y); got {rule!r}")
     weights = rule.weights if weights is None else weights
-    data, asked = _inputs.rows_and_queries(X, y, queries, rule.metric, weights)
-    return _padding.rows(data), asked, dataclasses.replace(rule, weights=None)
+    data, asked = inputs.rows_and_queries(X, y, queries, rule.metric, weights)
+    return padding.rows(data), asked, dataclasses.replace(rule, weights=None)
 
 
 def _cleaned(data: Data, points: Array, rule: Rule) -> tuple[Data, Queries]:
@@ -201,7 +205,7 @@ def _bounds_at(
 ) -> tuple[Array, Array]:
     data, asked, rule = _prepare(X, None, queries, rule, weights)
     results, coarseness = _checked_bounds(data, asked.points, rule)
-    _precision.refuse_if_lost(coarseness)
+    precision.refuse_if_lost(coarseness)
     return asked.restored(results)
 
 
@@ -209,10 +213,10 @@ def _bounds_at(
 def _checked_bounds(data: Data, points: Array, rule: Rule) -> tuple[tuple[Array, Array], Array]:
     data, queries = _cleaned(data, points, rule)
     variance, admissible = _bounds(data, queries.points, rule)
-    coarseness, _ = _precision.judge(data, queries, rule.bandwidths, jnp.isinf(variance))
+    coarseness, _ = precision.judge(data, queries, rule.bandwidths, jnp.isinf(variance))
     variance = queries.checked(data, nan_unless(coarseness <= 1, variance))
     # A grid may reach below the spacing of floats; only a grid that is mostly there is refused.
-    worst = _precision.typical(data) / rule.bandwidths[len(rule.bandwidths) // 2]
+    worst = precision.typical(data) / rule.bandwidths[len(rule.bandwidths) // 2]
     return (variance, admissible & ~jnp.isnan(variance)), worst
 
 
@@ -252,12 +256,12 @@ def _select(data: Data, points: Array, rule: Rule, *, mesh: Mesh | None = None) 
         queries.checked(data, choice.mean + data.level),
     )
     finite = finite_rows(mean)
-    coarseness, _ = _precision.judge(data, queries, choice.bandwidth, empty)
+    coarseness, _ = precision.judge(data, queries, choice.bandwidth, empty)
     status = flags(
         EMPTY_BALL=finite & empty,
         NO_ADMISSIBLE=finite & ~choice.admissible,
         NON_FINITE=~finite,
-        LOW_PRECISION=finite & (jnp.maximum(coarseness, _precision.of_y(data)) > 0.01),
+        LOW_PRECISION=finite & (jnp.maximum(coarseness, precision.of_y(data)) > 0.01),
     )
     rest = nan_unless(finite, (choice.bandwidth, choice.sigma_hat))
     return Selection(data.outputs(mean), *rest, status)

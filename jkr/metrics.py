@@ -25,9 +25,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jkr._arrays import numeric, require, xp
-from jkr._jax import as_pytree, compiled, own_settings, pytree, ratio, root
-from jkr._wild import inliers
+from jkr._core.arrays import numeric, require
+from jkr._core.compiling import as_pytree, compiled, own_settings, pytree
+from jkr._core.numerics import namespace, safe_divide, safe_sqrt
+from jkr._core.wild import inliers
 
 __all__ = [
     "Metric",
@@ -69,7 +70,7 @@ class Metric:
 
     def distance(self, a: Array, b: Array) -> Array:
         """ρ between two flat points."""
-        return root(self.squared(a, b))
+        return safe_sqrt(self.squared(a, b))
 
     def squared(self, a: Array, b: Array) -> Array:
         """ρ². A subclass defines this or `distance`."""
@@ -141,7 +142,7 @@ _gap.defjvp(lambda at, by: (_gap(*at), (by[0] - by[1]) * jnp.sign(at[0] - at[1])
 
 def _wrap(difference: Array, period: ArrayLike) -> Array:
     """Into [−period/2, period/2]; a period of 0 means none."""
-    return difference - period * jnp.round(difference * ratio(1, period))
+    return difference - period * jnp.round(difference * safe_divide(1, period))
 
 
 @pytree
@@ -176,7 +177,7 @@ class Linear(Embedded):
         return (self.embed(a - b) ** 2).sum()
 
     def embed(self, points: Array) -> Array:
-        return jnp.matmul(points, self.A.T, precision="highest")
+        return points @ self.A.T
 
     def slope(self, coefficients: Array) -> Array:
         return coefficients @ self.A
@@ -223,14 +224,16 @@ class Haversine(Metric):
 
     def distance(self, a: Array, b: Array) -> Array:
         east, north, up = self._frame(a, b)
-        angle = jnp.arctan2(root(east**2 + north**2), up)
+        angle = jnp.arctan2(safe_sqrt(east**2 + north**2), up)
         on_earth = (jnp.abs(a[0]) <= 90) & (jnp.abs(b[0]) <= 90)
         return jnp.where(on_earth, EARTH_RADIUS_KM * angle, jnp.nan)
 
     def offsets(self, a: Array, b: Array) -> Array:
         east, north, up = self._frame(a, b)
-        sine = root(east**2 + north**2)
-        return EARTH_RADIUS_KM * ratio(jnp.arctan2(sine, up), sine, 1) * jnp.stack([east, north])
+        sine = safe_sqrt(east**2 + north**2)
+        return (
+            EARTH_RADIUS_KM * safe_divide(jnp.arctan2(sine, up), sine, 1) * jnp.stack([east, north])
+        )
 
     @staticmethod
     def _frame(a: Array, b: Array) -> tuple[Array, Array, Array]:
@@ -332,7 +335,7 @@ def _parameter(value: ArrayLike, name: str, ranks: tuple[int, ...]) -> Array:
     array = numeric(value, name)
     if array.ndim not in ranks:
         raise ValueError(f"{name} must have {' or '.join(map(str, ranks))} axes; got {array.shape}")
-    require(xp(array).isfinite(array), array, name, "must be finite")
+    require(namespace(array).isfinite(array), array, name, "must be finite")
     return jnp.asarray(array, float)
 
 
@@ -360,7 +363,7 @@ def periodic(periods: ArrayLike) -> Metric:
     """
     array = numeric(periods, "periods")
     require(array > 0, array, "periods", "must be positive")
-    where = xp(array).where
+    where = namespace(array).where
     wrapped = where(array == np.inf, 0, where(array > 0, array, np.nan))
     return Periodic(_parameter(wrapped, "periods", (0, 1)))
 
@@ -380,14 +383,14 @@ def gower(X: ArrayLike, categorical: ArrayLike = ()) -> Metric:  # type: ignore[
     if chosen.dtype != bool:
         require((-d <= chosen) & (chosen < d), chosen, "categorical", f"must index {d} columns")
         if chosen.size > 2 and chosen.size == d:
-            is_mask = xp(chosen).isin(chosen, np.arange(2)).all()
+            is_mask = namespace(chosen).isin(chosen, np.arange(2)).all()
             require(~is_mask, chosen, "categorical", "must be booleans, or distinct indices")
         chosen = jnp.isin(jnp.arange(d), jnp.asarray(chosen, int) % d)
     if chosen.shape != (d,):
         raise ValueError(f"categorical has shape {chosen.shape}, but X has shape {rows.shape}")
-    require(~xp(rows).isinf(rows), rows, "X", "must be finite")
-    centred = rows - xp(rows).nanmedian(rows, 0)  # before it is rounded
-    return Gower(ratio(1, _parameter(_ranges(centred), "X", (1,))), jnp.asarray(chosen))
+    require(~namespace(rows).isinf(rows), rows, "X", "must be finite")
+    centred = rows - namespace(rows).nanmedian(rows, 0)  # before it is rounded
+    return Gower(safe_divide(1, _parameter(_ranges(centred), "X", (1,))), jnp.asarray(chosen))
 
 
 @compiled

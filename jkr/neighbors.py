@@ -6,14 +6,15 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs, _padding
-from jkr._arrays import count, numeric, require
-from jkr._data import Data
+from jkr._boundary import inputs, padding
+from jkr._core import devices
+from jkr._core.arrays import count, numeric, require
+from jkr._core.compiling import compiled
+from jkr._engine.data import Data
 from jkr._engine.distances import Space
-from jkr._engine.leaving import LeftOut
+from jkr._engine.leave_out import LeftOut
 from jkr._engine.nearest import nearest
 from jkr._engine.tiles import map_queries
-from jkr._jax import compiled
 from jkr.metrics import MetricLike, euclidean
 
 
@@ -48,7 +49,7 @@ def nearest_neighbors(
         >>> jkr.nearest_neighbors([0, 10, 3], 4, 2)
         (Array([1., 4.], dtype=float32), Array([2, 0], dtype=int32))
     """
-    data, asked = _inputs.rows_and_queries(X, None, queries, metric, weights)
+    data, asked = inputs.rows_and_queries(X, None, queries, metric, weights)
     own = None if leave_out is None else numeric(leave_out, "leave_out")
     if own is not None:
         if own.shape != asked.shape or own.dtype.kind not in "iu":
@@ -56,13 +57,13 @@ def nearest_neighbors(
                 f"leave_out must be integers of shape {asked.shape}; got {own.dtype} {own.shape}"
             )
         require((own >= 0) & (own < len(data.X)), own, "leave_out", "must be an index of X")
-        own = _padding.grown(own.ravel(), len(asked.points))
+        own = padding.grown(own.ravel(), len(asked.points))
     found = _nearest_neighbors(
-        _padding.rows(data),
+        padding.rows(data),
         asked.points,
         own,
         k=count(num_neighbors, "num_neighbors"),
-        mesh=_devices.checked(mesh),
+        mesh=devices.checked(mesh),
     )
     return asked.restored(found)
 

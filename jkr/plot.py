@@ -13,9 +13,9 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from mpl_toolkits.axes_grid1 import make_axes_locatable
 
 from jkr import lepski
-from jkr._arrays import column_names
-from jkr._inputs import by_name
-from jkr.auto.columns import split_table
+from jkr._boundary.inputs import by_name
+from jkr._boundary.tables import split_table
+from jkr._core.arrays import column_names
 from jkr.auto.model import Model
 from jkr.auto.prediction import feature_importance, predict, predict_interval
 from jkr.smoothing import kernel_path
@@ -164,7 +164,7 @@ def importance(
     """
     shares = np.asarray(feature_importance(model))
     if names is None:
-        names = (model.schema and model.schema.names) or _names(None, "column", len(shares))
+        names = model.description.schema.names or _names(None, "column", len(shares))
     if len(names) != len(shares):
         raise ValueError(f"names must name the {len(shares)} columns; got {len(names)}")
     shown = np.argsort(-shares, kind="stable")[:most][::-1]
@@ -192,7 +192,7 @@ def _plain_ticks(axis: Axis) -> None:
 def _as_queries(model: Model, columns: list[np.ndarray]) -> np.ndarray:
     """Axes show times in UTC, with no zone. A model that was fitted with one needs it back."""
     queries = np.empty((len(columns[0]), len(columns)), object)
-    described = (model.schema and model.schema.columns) or ()
+    described = model.description.schema.columns or ()
     for i, values in enumerate(columns):
         zoned = i < len(described) and described[i].kind == "time with a zone"
         queries[:, i] = [v.replace(tzinfo=UTC) if zoned else v for v in values.tolist()]
@@ -200,7 +200,7 @@ def _as_queries(model: Model, columns: list[np.ndarray]) -> np.ndarray:
 
 
 def _columns(model: Model, X: Any, count: int) -> tuple[list[np.ndarray], list[str]]:
-    X = by_name(X, model.schema.names if model.schema else None)
+    X = by_name(X, model.description.schema.names)
     columns = [values for values, _ in split_table(X, always=True)[1] or []]
     if len(columns) != count or any(each.dtype.kind not in "biufMm" for each in columns):
         found = [each.dtype.name for each in columns]

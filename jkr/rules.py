@@ -10,12 +10,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jkr import _calibration, _inputs, _padding, _strays
-from jkr._arrays import count, is_traced, require, scalar
-from jkr._data import Data
+from jkr import _calibration
+from jkr._boundary import inputs, padding
+from jkr._core.arrays import count, require, scalar
+from jkr._core.compiling import compiled, own_settings
+from jkr._core.numerics import is_traced
+from jkr._engine import strays
 from jkr._engine.balls import even_radii
+from jkr._engine.data import Data
 from jkr._engine.pairs import distance_range
-from jkr._jax import compiled, own_settings
 from jkr.kernels import Kernel, KernelLike, as_kernel, box
 from jkr.lepski import Rule
 from jkr.metrics import MetricLike, euclidean
@@ -64,7 +67,7 @@ def theory(
         >>> jkr.rules.theory(np.arange(9.0), np.arange(9.0), d0=1).bandwidths
         Array([0.5, 1. , 2. , 4. , 8. ], dtype=float32)
     """
-    data, kernel = _inputs.rows(X, y, metric, weights), as_kernel(kernel)
+    data, kernel = inputs.rows(X, y, metric, weights), as_kernel(kernel)
     given = {"d0": d0, "C0": C0, "delta": delta, "diameter_x": diameter_x}
     constants = {name: scalar(value, name) for name, value in given.items() if value is not None}
     for name, value in {"diameter_y": diameter_y, "log_cover": log_cover}.items():
@@ -76,7 +79,7 @@ def theory(
     require(sound, kernel.name, "kernel", "must have K(1) > 0 and K = 0 beyond 1, as box does")
     # Traced weights hide n. The extra bandwidths that padding adds are never admissible.
     n = len(data.X) if is_traced(data.weights) else np.count_nonzero(data.weights)
-    rule = _theory(_padding.rows(data), kernel, constants, halvings=math.ceil(math.log2(n)))
+    rule = _theory(padding.rows(data), kernel, constants, halvings=math.ceil(math.log2(n)))
     return _finished(rule, data, weights, inclusive)
 
 
@@ -100,8 +103,8 @@ def plug_in(
         >>> jkr.rules.plug_in([0, 1, 5], [0, 0, 1], knots=3).bandwidths
         Array([1., 3., 5.], dtype=float32)
     """
-    data = _inputs.rows(X, y, metric, weights)
-    rule = _plug_in(_padding.rows(data), as_kernel(kernel), knots=count(knots, "knots"))
+    data = inputs.rows(X, y, metric, weights)
+    rule = _plug_in(padding.rows(data), as_kernel(kernel), knots=count(knots, "knots"))
     return _finished(rule, data, weights, inclusive)
 
 
@@ -139,10 +142,10 @@ def calibrated(
         >>> jkr.rules.calibrated(x, np.sin(9 * x), knots=20).bandwidths.shape
         (20,)
     """
-    data = _inputs.rows(X, y, metric, weights, groups)
-    degree, knots = _inputs.degree(degree, data.metric), count(knots, "knots", 2)
+    data = inputs.rows(X, y, metric, weights, groups)
+    degree, knots = inputs.degree(degree, data.metric), count(knots, "knots", 2)
     rule = _calibration.calibrate(
-        _padding.rows(data),
+        padding.rows(data),
         as_kernel(kernel),
         degree=degree,
         knots=knots,
@@ -164,7 +167,7 @@ def _has_edge(kernel: Kernel) -> Array:
 
 @compiled
 def _theory(data: Data, kernel: Kernel, given: dict[str, Array], *, halvings: int) -> Rule:
-    n, data = data.size, _strays.for_tuning(data)
+    n, data = data.size, strays.for_tuning(data)
     d0, C0, delta = given["d0"], given["C0"], given["delta"]
     diameter_x = given["diameter_x"] if "diameter_x" in given else _extent(data)[1]
     outputs = dataclasses.replace(data, X=data.y, metric=euclidean)
@@ -186,7 +189,7 @@ def _theory(data: Data, kernel: Kernel, given: dict[str, Array], *, halvings: in
 
 @compiled
 def _plug_in(data: Data, kernel: Kernel, *, knots: int) -> Rule:
-    data = _strays.for_tuning(data)
+    data = strays.for_tuning(data)
     variance = data.average((data.y - data.average(data.y)) ** 2).sum()
     return Rule(*data.checked((even_radii(*_extent(data), knots), variance)), kernel, data.metric)
 

@@ -14,9 +14,9 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jkr._arrays import numeric, require, with_gaps
-from jkr._jax import compiled
-from jkr._wild import inliers
+from jkr._core.arrays import numeric, require, with_gaps
+from jkr._core.compiling import compiled
+from jkr._core.wild import inliers
 from jkr.auto import api, prediction
 from jkr.metrics import Linear, MetricLike, Scaled
 
@@ -30,7 +30,7 @@ class _Estimator(BaseEstimator):
     def feature_importances_(self) -> np.ndarray:
         """`jkr.feature_importance` of the fitted model."""
         check_is_fitted(self)
-        if self.model_.importance is None:
+        if self.model_.fitted.importance is None:
             raise AttributeError("feature_importances_ needs a metric with column weights")
         return np.asarray(prediction.feature_importance(self.model_))
 

@@ -9,12 +9,14 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs, _padding, _precision
-from jkr._data import Data
-from jkr._engine import balls, estimates, leaving
-from jkr._engine.leaving import LeftOut
-from jkr._jax import compiled, finite_rows, nan_unless
-from jkr._padding import Batch
+from jkr._boundary import inputs, padding, precision
+from jkr._boundary.padding import Batch
+from jkr._core import devices
+from jkr._core.compiling import compiled
+from jkr._core.numerics import finite_rows, nan_unless
+from jkr._engine import balls, estimates
+from jkr._engine.data import Data
+from jkr._engine.leave_out import LeftOut, own_labels
 from jkr.kernels import Kernel, KernelLike, as_kernel, gaussian
 from jkr.metrics import MetricLike, euclidean
 from jkr.status import flags
@@ -77,8 +79,8 @@ def kernel_estimate(
         >>> jkr.kernel_estimate(x, 2 * x + 1, [4.5, 100], h=1.0).round(3)
         Array([10., 19.], dtype=float32)
     """
-    data, asked = _inputs.rows_and_queries(X, y, queries, metric, weights)
-    return _one_field(data, asked, h, kernel, degree, "mean", mesh=_devices.checked(mesh))
+    data, asked = inputs.rows_and_queries(X, y, queries, metric, weights)
+    return _one_field(data, asked, h, kernel, degree, "mean", mesh=devices.checked(mesh))
 
 
 def local_fit(
@@ -103,9 +105,9 @@ def local_fit(
         >>> jkr.local_fit(x, 2 * x + 1, 0.0, h=1.0, degree=1).slope.round(3)
         Array(2., dtype=float32)
     """
-    data, asked = _inputs.rows_and_queries(X, y, queries, metric, weights, groups)
-    h, degree = _inputs.bandwidth(h, asked), _inputs.degree(degree, data.metric)
-    found = _local_fit(_padding.rows(data), asked.points, h, as_kernel(kernel), degree=degree)
+    data, asked = inputs.rows_and_queries(X, y, queries, metric, weights, groups)
+    h, degree = inputs.bandwidth(h, asked), inputs.degree(degree, data.metric)
+    found = _local_fit(padding.rows(data), asked.points, h, as_kernel(kernel), degree=degree)
     return asked.restored(found)
 
 
@@ -126,13 +128,13 @@ def kernel_path(
         >>> jkr.kernel_path([0, 1, 2], [0, 2, 7], 0, [0.5, 1, 2], kernel=jkr.kernels.box)
         Array([0., 1., 3.], dtype=float32)
     """
-    data, asked = _inputs.rows_and_queries(X, y, queries, metric, weights)
-    grid, degree = _inputs.grid(bandwidths, "bandwidths"), _inputs.degree(degree, data.metric)
+    data, asked = inputs.rows_and_queries(X, y, queries, metric, weights)
+    grid, degree = inputs.grid(bandwidths, "bandwidths"), inputs.degree(degree, data.metric)
     result, coarseness, of_y = _kernel_path(
-        _padding.rows(data), asked.points, grid, as_kernel(kernel), degree=degree
+        padding.rows(data), asked.points, grid, as_kernel(kernel), degree=degree
     )
-    _precision.refuse_if_y_is_lost(of_y)
-    _precision.refuse_if_lost(coarseness)
+    precision.refuse_if_y_is_lost(of_y)
+    precision.refuse_if_lost(coarseness)
     return asked.restored(result)
 
 
@@ -150,11 +152,11 @@ def ball_mass(
         >>> jkr.ball_mass([0, 1, 2, 3], 0, [0, 1, 5])
         Array([0.25, 0.5 , 1.  ], dtype=float32)
     """
-    data, asked = _inputs.rows_and_queries(X, None, queries, metric, weights)
+    data, asked = inputs.rows_and_queries(X, None, queries, metric, weights)
     result, coarseness = _ball_mass(
-        _padding.rows(data), asked.points, _inputs.grid(radii, "radii", or_zero=True)
+        padding.rows(data), asked.points, inputs.grid(radii, "radii", or_zero=True)
     )
-    _precision.refuse_if_lost(coarseness)
+    precision.refuse_if_lost(coarseness)
     return asked.restored(result)
 
 
@@ -174,7 +176,7 @@ def smoother_weights(
         >>> jkr.smoother_weights([0, 1, 2], 0, 1.0, kernel=jkr.kernels.box)
         Array([0.5, 0.5, 0. ], dtype=float32)
     """
-    data, asked = _inputs.rows_and_queries(X, None, queries, metric, weights)
+    data, asked = inputs.rows_and_queries(X, None, queries, metric, weights)
     m, n = math.prod(asked.shape), len(data.X)
     if m * n > estimates.MAX_FLOATS:
         raise ValueError(
@@ -182,7 +184,7 @@ def smoother_weights(
             f"{estimates.MAX_FLOATS:,}. Pass fewer queries at a time, or use kernel_estimate"
         )
     found = _one_field(data, asked, h, kernel, degree, "smoother")
-    return _padding.edited(lambda each: each[..., :n], found)
+    return padding.edited(lambda each: each[..., :n], found)
 
 
 def loo_estimate(
@@ -204,8 +206,8 @@ def loo_estimate(
         >>> jkr.loo_estimate([0, 1, 2], [0, 2, 8], 1.0, kernel=jkr.kernels.box)
         Array([2., 4., 2.], dtype=float32)
     """
-    data = _inputs.rows(X, y, metric, weights, groups)
-    asked = Batch(_padding.rows(data).X, (len(data.X),))
+    data = inputs.rows(X, y, metric, weights, groups)
+    asked = Batch(padding.rows(data).X, (len(data.X),))
     return _one_field(data, asked, h, kernel, degree, "mean", leave_out=True)
 
 
@@ -219,9 +221,9 @@ def _one_field(
     leave_out: bool = False,
     mesh: Mesh | None = None,
 ) -> Array:
-    h, degree = _inputs.bandwidth(h, asked), _inputs.degree(degree, data.metric)
+    h, degree = inputs.bandwidth(h, asked), inputs.degree(degree, data.metric)
     result, coarseness, of_y = _field(
-        _padding.rows(data),
+        padding.rows(data),
         asked.points,
         h,
         as_kernel(kernel),
@@ -230,8 +232,8 @@ def _one_field(
         leave_out=leave_out,
         mesh=mesh,
     )
-    _precision.refuse_if_y_is_lost(of_y)
-    _precision.refuse_if_lost(coarseness)
+    precision.refuse_if_y_is_lost(of_y)
+    precision.refuse_if_lost(coarseness)
     return asked.restored(result)
 
 
@@ -249,12 +251,12 @@ def _field(
 ) -> tuple[Array, Array, Array]:
     data = data.cleaned()
     queries, h = data.ask(points, h > 0), jnp.where(h > 0, h, 1)
-    labels = leaving.own_labels(data)
+    labels = own_labels(data)
     left_out = LeftOut(labels, labels.T) if leave_out else None
     found = estimates.estimate(data, queries.points, h, kernel, degree, (field, "empty"), left_out)
     result = data.outputs(found[field] + data.level) if field == "mean" else found[field]
-    coarseness, worst = _precision.judge(data, queries, h, found["empty"])
-    of_y = _precision.of_y(data)
+    coarseness, worst = precision.judge(data, queries, h, found["empty"])
+    of_y = precision.of_y(data)
     return queries.checked(data, nan_unless((coarseness <= 1) & (of_y <= 1), result)), worst, of_y
 
 
@@ -265,7 +267,7 @@ def _local_fit(data: Data, points: Array, h: Array, kernel: Kernel, *, degree: i
     fields = ("mean", "slope", "stderr", "mass", "effective_neighbors", "empty")
     found = estimates.estimate(data, queries.points, h, kernel, degree, fields)
     found = queries.checked(data, found)
-    coarseness, _ = _precision.judge(data, queries, h, found["empty"])
+    coarseness, _ = precision.judge(data, queries, h, found["empty"])
     finite = finite_rows(found["mean"])
     fit = LocalFit(
         mean=data.outputs(found["mean"] + data.level),
@@ -276,7 +278,7 @@ def _local_fit(data: Data, points: Array, h: Array, kernel: Kernel, *, degree: i
         status=flags(
             EMPTY_BALL=finite & found["empty"],
             NON_FINITE=~finite,
-            LOW_PRECISION=finite & (jnp.maximum(coarseness, _precision.of_y(data)) > 0.01),
+            LOW_PRECISION=finite & (jnp.maximum(coarseness, precision.of_y(data)) > 0.01),
         ),
     )
     return fit
@@ -289,8 +291,8 @@ def _kernel_path(
     data = data.cleaned()
     queries, h = data.ask(points), jnp.where(bandwidths > 0, bandwidths, 1)
     means, _, masses = estimates.path(data, queries.points, h, kernel, degree)
-    coarseness, worst = _precision.judge(data, queries, h, (masses == 0) & (not kernel.in_logs))
-    of_y = _precision.of_y(data)
+    coarseness, worst = precision.judge(data, queries, h, (masses == 0) & (not kernel.in_logs))
+    of_y = precision.of_y(data)
     good = (bandwidths > 0) & (coarseness <= 1) & (of_y <= 1)
     return queries.checked(data, nan_unless(good, data.outputs(means + data.level))), worst, of_y
 
@@ -301,7 +303,7 @@ def _ball_mass(data: Data, points: Array, radii: Array) -> tuple[Array, Array]:
     queries = data.ask(points)
     shares = balls.ball_shares(data, queries.points, jnp.nan_to_num(radii))
     # A radius of 0 asks for exact ties, which any spacing can answer.
-    coarseness, worst = _precision.judge(
+    coarseness, worst = precision.judge(
         data, queries, jnp.where(radii > 0, radii, jnp.inf), shares == 0
     )
     shares = nan_unless((radii >= 0) & (coarseness <= 1), shares)

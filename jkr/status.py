@@ -2,9 +2,10 @@
 
 import enum
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+
+from jkr._core.numerics import namespace
 
 
 class Status(enum.IntFlag):
@@ -30,5 +31,6 @@ class Status(enum.IntFlag):
 
 def flags(**conditions: ArrayLike) -> Array:
     """Packs boolean arrays, each named after a member of `Status`, into bits."""
-    bits = (jnp.where(held, Status[name].value, 0) for name, held in conditions.items())
-    return jnp.asarray(sum(bits), jnp.int32)
+    xp = namespace(*conditions.values())
+    bits = (xp.where(held, Status[name].value, 0) for name, held in conditions.items())
+    return xp.asarray(sum(bits), xp.int32)

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jkr.auto.cells import Near
 from support import assert_close, dots, is_full_precision
 
 import jkr
 from jkr import Status
 from jkr.auto import ladder, ridge
-from jkr.auto.cells import Near
 
 GRID = np.linspace(0.01, 0.99, 500)
 

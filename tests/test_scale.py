@@ -13,7 +13,7 @@ from support import assert_close, rounded
 import jkr
 from jkr import kernels, metrics
 from jkr._engine import nearest, ranking, tree, windows
-from jkr._engine.leaving import LeftOut
+from jkr._engine.leave_out import LeftOut
 
 ROOT = Path(jkr.__file__).parents[1]
 FEW = slice(0, 2100, 60)  # so few queries that they meet every row

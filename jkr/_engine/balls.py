@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkr._data import Data
-from jkr._engine.leaving import LeftOut
+from jkr._engine.backend import on_cpu
+from jkr._engine.data import Data
+from jkr._engine.leave_out import LeftOut
 from jkr._engine.pairs import View, over_tiles
-from jkr._jax import on_cpu
 
 _CHUNK = 2048  # rows that share a set of bins; longer float32 sums drift
 _WHOLE_ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))

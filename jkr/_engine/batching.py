@@ -4,19 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 
-from jkr import _devices
-from jkr._jax import on_cpu, own_settings
+from jkr._core import devices
+from jkr._core.compiling import own_settings
+from jkr._core.numerics import is_traced
+from jkr._engine.backend import on_cpu
 
 
-def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
+def vmap_in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `vmap` run `function` on a few of its inputs at a time, instead of on all at once."""
 
-    axes = _devices.axes.value
+    axes = devices.axes.value
 
     def precise(*arguments: Any) -> Any:  # the rules below are traced outside `compiled`
-        with own_settings(), _devices.axes(axes):
+        with own_settings(), devices.axes(axes):
             return function(*arguments)
 
     mapped = jax.custom_batching.custom_vmap(precise)
@@ -49,6 +54,17 @@ def lapack(routine: Callable[..., Any], *matrices: Any) -> Any:
     if on_cpu():
         return jax.custom_batching.sequential_vmap(lambda each: routine(*each))(matrices)
     return routine(*matrices)
+
+
+def whitening(gram: Any) -> Any:
+    """The inverse of a Cholesky factor; or 0, if rounding has left the matrix indefinite."""
+    if is_traced(gram):
+        inverse = solve_triangular(jnp.linalg.cholesky(gram), jnp.eye(len(gram)), lower=True)
+        return jnp.nan_to_num(inverse, posinf=0, neginf=0)
+    try:
+        return np.linalg.inv(np.linalg.cholesky(gram))
+    except np.linalg.LinAlgError:
+        return np.zeros_like(gram)
 
 
 def _of_some(function: Callable[..., Any], arguments: Any, chosen: list[bool]) -> tuple[Any, Any]:

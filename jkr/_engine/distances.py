@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jkr._engine.tiles import map_tiles, tile_size
-from jkr._jax import own_settings, root, summed
+from jkr._core.compiling import own_settings
+from jkr._core.numerics import namespace, safe_sqrt, stop_gradient, sum_last
+from jkr._engine.backend import hot, tile_size
+from jkr._engine.tiles import map_tiles
 from jkr.metrics import Embedded, Euclidean, Metric, Periodic
 
 
@@ -47,7 +49,7 @@ class Space:
             return self._from_squares(self._fixed_squares(queries), queries, False)
         values = _by_differences(self.metric, self._columns, self._in_units(queries))
         if isinstance(self.metric, (Embedded, Periodic)):
-            return Distances(root(values) * self.unit, values)
+            return Distances(safe_sqrt(values) * self.unit, values)
         return Distances(values, values**2)
 
     def within(self, queries: Array, tolerance: Array) -> Distances:
@@ -79,19 +81,19 @@ class Space:
             (self.metric, self._columns, self._in_units(queries)),
         )
         squares = _with_derivative(squares, rough, factors, parts)
-        return Distances(root(squares) * self.unit, squares)
+        return Distances(safe_sqrt(squares) * self.unit, squares)
 
     def between(self, query: Array, points: Array) -> Array:
         """Exact distances from one query to a few points."""
         if isinstance(self.metric, Embedded):
-            return root(self.squared_between(query, points)) * self.unit
+            return safe_sqrt(self.squared_between(query, points)) * self.unit
         return jax.vmap(self.metric.distance, (None, 0))(query, points)
 
     def squared_between(self, query: Array, points: Array) -> Array:
         """(ρ/unit)² from one query to a few points."""
         if isinstance(self.metric, Embedded):
             squares = self.metric.embed(self._in_units(points - query)) ** 2
-            return summed(squares) if squares.shape[1] < 16 else squares.sum(1)
+            return sum_last(squares) if squares.shape[1] < 16 else squares.sum(1)
         return jax.vmap(self.metric.squared, (None, 0))(query, points)
 
     def in_range(self, queries: Array) -> Array:
@@ -118,6 +120,31 @@ class Space:
     def _embedded(self, points: Array) -> Array:
         assert isinstance(self.metric, Embedded)
         return self.metric.embed(self._in_units(points - self._centre))
+
+
+def offsets_to(metric: Metric, queries: Array, points: Array) -> Array:
+    """`(m, J, d)`: where each query's own `(m, J, *point)` points lie, as seen from it."""
+    if isinstance(metric, Embedded):
+        return metric.embed(points - queries[:, None])
+    return _to_listed(metric, queries, points, formula="offsets")
+
+
+def distances_to(metric: Metric, queries: Array, points: Array) -> Array:
+    """`(m, J)`, likewise."""
+    if not isinstance(metric, Embedded):
+        return _to_listed(metric, queries, points, formula="distance")
+    offsets = offsets_to(metric, queries, points)
+    if offsets.shape[2] == 1:
+        return abs(offsets[..., 0])
+    # In units of a typical offset, squares stay in range whatever the user's units are.
+    unit = stop_gradient(abs(offsets[:, offsets.shape[1] // 8]).max(1, keepdims=True))
+    unit = namespace(unit).where(unit > 0, unit, 1)
+    return safe_sqrt(sum_last((offsets * (1 / unit[..., None])) ** 2)) * unit
+
+
+@hot
+def _to_listed(metric: Metric, queries: Array, points: Array, *, formula: str) -> Array:
+    return jax.vmap(jax.vmap(getattr(metric, formula), (None, 0)))(queries, points)
 
 
 def _by_differences(metric: Metric, columns: Array, queries: Array) -> Array:

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkr._data import Data
+from jkr._core.numerics import safe_divide, safe_sqrt
 from jkr._engine.balls import ball_sums
-from jkr._engine.leaving import LeftOut
+from jkr._engine.data import Data
+from jkr._engine.leave_out import LeftOut
 from jkr._engine.pairs import View, over_pairs
 from jkr._engine.solve import Polynomial, fit_polynomial, line_by_moments, terms
-from jkr._engine.tiles import kept, map_tiles, recomputed
+from jkr._engine.tiles import map_tiles, rematerialized, saved
 from jkr._engine.weighing import total
-from jkr._jax import ratio, root
 from jkr.kernels import Kernel, gaussian
 from jkr.metrics import Linear
 
@@ -87,8 +87,8 @@ def path(
     """The estimates at each query and each of H bandwidths."""
     if kernel.is_box and degree == 0:
         sums, everywhere = ball_sums(data, queries, bandwidths, left_out)
-        overall = ratio(everywhere[..., 1:], everywhere[..., :1], jnp.nan)
-        mean = ratio(sums[..., 1:], sums[..., :1], overall)
+        overall = safe_divide(everywhere[..., 1:], everywhere[..., :1], jnp.nan)
+        mean = safe_divide(sums[..., 1:], sums[..., :1], overall)
         return Path(mean, mean, sums[..., 0])
 
     columns, outputs = data.X[0].size, data.y.shape[1]
@@ -99,7 +99,7 @@ def path(
             result = _at(rows, view, h, kernel, degree)
             return Path(result.mean, result.constant, result.mass)
 
-        return lax.map(recomputed(at), bandwidths)
+        return lax.map(rematerialized(at), bandwidths)
 
     return over_pairs(
         functools.partial(_lines, bandwidths) if by_moments else on_query,
@@ -115,7 +115,7 @@ def path(
 def _lines(bandwidths: Array, data: Data, view: View) -> Path:
     """A Gaussian path at degree 1, eight bandwidths to a matmul."""
     offsets, nearest = _offsets(data, view), view.weigh(gaussian, bandwidths.min())[0]
-    pivot = ratio(offsets * nearest @ data.weights, nearest @ data.weights)
+    pivot = safe_divide(offsets * nearest @ data.weights, nearest @ data.weights)
     solve = line_by_moments(lax.stop_gradient(pivot), data.weights, offsets, data.y.T)
 
     def at(h: Array) -> Path:
@@ -128,16 +128,16 @@ def _lines(bandwidths: Array, data: Data, view: View) -> Path:
 
 def _at(data: Data, view: View, h: Array, kernel: Kernel, degree: int) -> Estimate:
     values, factor = view.weigh(kernel, h)
-    sums = kept(total(values, data.weighted()))
+    sums = saved(total(values, data.weighted()))
     empty = sums[0] == 0
     # An empty ball takes every row alike: the mean of y, with no slope.
     others = data.weights if view.usable is None else data.weights * view.usable
     overall = (1.0 * (others > 0)) @ data.weighted()
     sums = jnp.where(empty, overall, sums)
-    shares = jnp.where(empty, others, values * data.weights) * ratio(1, sums[0], jnp.nan)
+    shares = jnp.where(empty, others, values * data.weights) * safe_divide(1, sums[0], jnp.nan)
     offsets = _offsets(data, view) * ~empty if degree else jnp.zeros((1, 0))
     fit = fit_polynomial(shares, offsets, data.y.T, degree)
-    constant = ratio(sums[1:], sums[0], jnp.nan)
+    constant = safe_divide(sums[1:], sums[0], jnp.nan)
     return Estimate(
         mean=fit.value if degree else constant,
         constant=constant,
@@ -146,7 +146,7 @@ def _at(data: Data, view: View, h: Array, kernel: Kernel, degree: int) -> Estima
         mass=jnp.where(empty, 0, sums[0] * factor),
         effective_neighbors=jnp.where(empty, 0, 1 / (shares**2).sum()),
         empty=empty,
-        variance=ratio(fit.smoother**2, data.weights).sum() * data.weights.sum() / data.size,
+        variance=safe_divide(fit.smoother**2, data.weights).sum() * data.weights.sum() / data.size,
         smoother=fit.smoother,
     )
 
@@ -162,7 +162,7 @@ def _stderr(data: Data, fit: Polynomial) -> Array:
     if data.groups is not None:
         scores = jax.ops.segment_sum(scores.T, data.groups, len(data.y)).T
     size = lax.stop_gradient(jnp.abs(scores).max(1))  # squares stay in range
-    return size * root(((scores * ratio(1, size)[:, None]) ** 2).sum(1))
+    return size * safe_sqrt(((scores * safe_divide(1, size)[:, None]) ** 2).sum(1))
 
 
 def _width(data: Data, degree: int, with_residuals: bool) -> int:

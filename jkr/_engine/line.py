@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkr._engine.leaving import LeftOut, hidden
-from jkr._engine.tiles import map_tiles, tile_size
+from jkr._engine.backend import tile_size
+from jkr._engine.leave_out import LeftOut, is_left_out
+from jkr._engine.tiles import map_tiles
 from jkr.metrics import Metric
 
 
@@ -36,7 +37,7 @@ def search(X: Array, present: Array, queries: Array, k: int, left_out: LeftOut |
             kept = (
                 True
                 if left_out is None or labels is None
-                else (row < 0) | ~hidden(left_out.rows[:, row], labels.T)
+                else (row < 0) | ~is_left_out(left_out.rows[:, row], labels.T)
             )
             found = found.at[count, each].set(row, mode="drop", unique_indices=True)
             return heads + (jnp.stack([~leftward, leftward]) & (row >= 0)), count + kept, found

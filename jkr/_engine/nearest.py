@@ -5,16 +5,22 @@ more candidates than are needed, and differences rank them. If its rounding coul
 nearer row, the tile is searched again by differences alone.
 """
 
+import functools
+from typing import Any
+
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jkr import _devices
-from jkr._data import Data
+from jkr._core import devices
+from jkr._core.numerics import finite_rows, is_traced, namespace
 from jkr._engine import line, tree
+from jkr._engine.backend import fixed_tile, hot, on_cpu, tile_size
+from jkr._engine.data import Data
 from jkr._engine.distances import Space
-from jkr._engine.leaving import LeftOut, hidden, shuffled
+from jkr._engine.leave_out import LeftOut, is_left_out, shuffled
 from jkr._engine.ranking import (
     NETWORK,
     block_size,
@@ -23,9 +29,8 @@ from jkr._engine.ranking import (
     roughly_smallest,
     smallest,
 )
-from jkr._engine.tiles import map_tiles, tile_size
-from jkr._jax import finite_rows, on_cpu
-from jkr.metrics import Cosine, Embedded, Metric, euclidean
+from jkr._engine.tiles import map_tiles, over_queries, with_zero_columns
+from jkr.metrics import Cosine, Embedded, Euclidean, Metric, euclidean
 
 _FAR = 1e37  # the score of a row that must not be found
 
@@ -36,7 +41,7 @@ def nearest(data: Data, queries: Array, k: int, left_out: LeftOut | None = None)
     if left_out is not None:
         left_out = LeftOut(left_out.rows[:, order], left_out.queries)
     found = search(data.X[order], data.weights[order] > 0, data.metric, queries, k, left_out)
-    return jnp.where(found < 0, found, order[found])
+    return namespace(found).where(found < 0, found, order[found])
 
 
 def search(
@@ -48,18 +53,23 @@ def search(
     left_out: LeftOut | None = None,
     *,
     exact: bool = True,
+    dense: bool = False,
 ) -> Array:
     """`nearest` for rows that are shuffled already.
 
     A place holds −1 once the rows run out. A query with a NaN distance has −2 throughout. Without
-    `exact` the matmul is trusted, which is good enough to train on.
+    `exact` the matmul is trusted, which is good enough to train on. `dense` rules out the tree.
     """
     chex.assert_shape([present, queries], [X.shape[:1], (None, *X.shape[1:])])
+    if not is_traced(X, queries):
+        return _search_from_python(X, present, metric, queries, k, left_out, exact)
     X, metric, queries = lax.stop_gradient((X, metric, queries))
     if isinstance(metric, Cosine):  # directions rank alike by Euclid, and so by a matmul
         X, queries = (jax.vmap(metric.direction)(each) for each in (X, queries))
         sound = finite_rows(queries) & jnp.isfinite(X).all()
-        found = search(X, present, euclidean, jnp.nan_to_num(queries), k, left_out, exact=exact)
+        found = search(
+            X, present, euclidean, jnp.nan_to_num(queries), k, left_out, exact=exact, dense=dense
+        )
         return jnp.where(sound[:, None], found, -2)
 
     def on_device(share: tuple[Array, Array | None]) -> Array:
@@ -77,11 +87,37 @@ def search(
             found, finished = tree.search(X, present, metric, queries, k, out)
             return lax.cond(finished, lambda: found, in_jax)
 
-        if on_cpu() and tree.pays(X, metric, len(queries)):
+        if on_cpu() and not dense and tree.pays(X, metric, len(queries)):
             return lax.platform_dependent(cpu=by_tree, default=in_jax)
         return in_jax()
 
-    return _devices.split(on_device, (queries, None if left_out is None else left_out.queries))
+    return devices.split(on_device, (queries, None if left_out is None else left_out.queries))
+
+
+def _search_from_python(
+    X: Any, present: Any, metric: Metric, queries: Any, k: int, left_out: Any, exact: bool
+) -> Any:
+    """For the stages of a plain `fit`: a tree needs no compiling, and a dense pass takes tiles."""
+    if tree.pays_uncompiled(X, metric, len(queries)):
+        found, finished = tree.search_on_host(k, X, present, metric, queries, left_out)
+        if finished:
+            return found
+    if isinstance(metric, Euclidean):
+        X, queries = with_zero_columns(X), with_zero_columns(queries)
+    if left_out is None:  # so that one program serves both
+        left_out = LeftOut(np.zeros((1, len(X)), np.int32), np.ones((len(queries), 1), np.int32))
+    tile = fixed_tile(max(size for size in (32, 256, 1280) if size <= max(32, 2 * len(queries))))
+    shared, per_query = (X, present, metric, left_out.rows), (queries, left_out.queries)
+    on_tile = functools.partial(_search_a_tile, k=k, exact=exact)
+    return over_queries(on_tile, shared, per_query, tile=tile, traced_tile=tile)
+
+
+@hot
+def _search_a_tile(shared: Any, tile: Any, *, k: int, exact: bool) -> Array:
+    (X, present, metric, row_labels), (queries, labels) = shared, tile
+    return search(
+        X, present, metric, queries, k, LeftOut(row_labels, labels), exact=exact, dense=True
+    )
 
 
 def _among_all(
@@ -110,7 +146,7 @@ def _among_all(
             if left_out is None or labels is None:
                 return scores
             rows = jnp.pad(left_out.rows, ((0, 0), (0, padding)))
-            return jnp.where(hidden(rows, labels.T[..., None]), _FAR, scores)
+            return jnp.where(is_left_out(rows, labels.T[..., None]), _FAR, scores)
 
         def ranked(scores: Array, index: Array) -> tuple[Array, Array]:
             squares = jax.vmap(space.squared_between)(points, X[index])

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkr import _devices
-from jkr._data import Data
+from jkr._core import devices
+from jkr._core.numerics import nan_unless
 from jkr._engine import windows
+from jkr._engine.backend import tile_size
+from jkr._engine.data import Data
 from jkr._engine.distances import Distances, Space
-from jkr._engine.leaving import LeftOut, hidden
-from jkr._engine.tiles import map_tiles, tile_size
+from jkr._engine.leave_out import LeftOut, is_left_out
+from jkr._engine.tiles import map_tiles
 from jkr._engine.weighing import weigh
-from jkr._jax import nan_unless
 from jkr.kernels import Kernel
 
 # The rounding of ρ²/h² that matmul distances may add. The weights move by about a quarter of this,
@@ -73,7 +74,7 @@ def over_tiles(
                 distances = space.within(points, _MATMUL_TOLERANCE * (h / space.unit) ** 2)
             usable = None
             if row_labels is not None:
-                usable = (rows.weights > 0) & ~hidden(row_labels, labels.T[..., None])
+                usable = (rows.weights > 0) & ~is_left_out(row_labels, labels.T[..., None])
             units = jnp.broadcast_to(space.unit, len(points))
             results = on_tile(rows, View(points, distances, usable, units), *extras)
             if rows.metric.total:
@@ -96,7 +97,7 @@ def over_tiles(
     chex.assert_tree_shape_prefix((per_query, gaussian_h, reach), queries.shape[:1])
     row_labels, labels = (None, None) if left_out is None else left_out
     tiled = (queries, labels, lax.stop_gradient(gaussian_h), per_query)
-    return _devices.split(on_device, (tiled, reach))
+    return devices.split(on_device, (tiled, reach))
 
 
 def over_pairs(on_query: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkr._jax import on_cpu
+from jkr._engine.backend import on_cpu
 
 NETWORK = 256  # the most scores that `roughly_smallest` sorts at once
 

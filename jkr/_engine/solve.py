@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from jkr._core.numerics import safe_divide, safe_sqrt
 from jkr._engine.batching import lapack
-from jkr._jax import ratio, root
 
 
 class Polynomial(NamedTuple):
@@ -41,7 +41,7 @@ def fit_polynomial(shares: Array, offsets: Array, y: Array, degree: int) -> Poly
     linear = offsets - centre[:, None]
     variances = lax.stop_gradient(_mean(shares, linear**2))
     varies = variances > (256 * eps * centre) ** 2  # less spread than that is rounding
-    scale = varies * ratio(1, root(jnp.where(varies, variances, 0).max()))
+    scale = varies * safe_divide(1, safe_sqrt(jnp.where(varies, variances, 0).max()))
     linear, variances = linear * scale[:, None], variances * scale**2
     # A block's features at the query: their values, then their derivatives in each offset.
     linear_at = jnp.concatenate([(-centre * scale)[:, None], jnp.diag(scale)], 1)
@@ -77,11 +77,11 @@ def line_by_moments(
 
     def solve(values: Array) -> tuple[Array, Array, Array]:
         sums = products @ values
-        first, second = jnp.split(ratio(sums[1:], sums[0], jnp.nan), [d + len(y)])
+        first, second = jnp.split(safe_divide(sums[1:], sums[0], jnp.nan), [d + len(y)])
         second, centre = second.reshape(d, -1), first[:d] + pivot
         spread, sizes = second - first[:d, None] * first, lax.stop_gradient(jnp.diag(second))
         varies = jnp.diag(spread) > (256 * eps * centre) ** 2
-        scale = varies * ratio(1, root(jnp.where(varies, sizes, 0).max()))
+        scale = varies * safe_divide(1, safe_sqrt(jnp.where(varies, sizes, 0).max()))
         inverse = _pseudoinverse(scale[:, None] * spread[:, :d] * scale, sizes * scale**2)
         rise = (centre * scale) @ inverse @ (scale[:, None] * spread[:, d:])
         return first[d:] - rise, first[d:], sums[0]
@@ -109,8 +109,8 @@ def _pseudoinverse(gram: Array, sizes: Array) -> Array:
     """
     tolerance = 100 * jnp.finfo(gram.dtype).eps
     if len(gram) == 1:
-        return ratio(1, jnp.where(gram > tolerance * sizes, gram, 0))
-    scale = ratio(1, root(sizes), 1)[:, None]
+        return safe_divide(1, jnp.where(gram > tolerance * sizes, gram, 0))
+    scale = safe_divide(1, safe_sqrt(sizes), 1)[:, None]
     gram = scale * gram * scale.T
     values, vectors = lapack(jnp.linalg.eigh, gram)
     flat = values < tolerance

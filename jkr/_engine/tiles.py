@@ -1,32 +1,29 @@
 """Splits queries into tiles, so that memory is bounded forward and backward."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jkr import _devices
-from jkr._jax import on_cpu
+from jkr._core import devices
+from jkr._core.numerics import is_traced
+from jkr._engine.backend import progress, tile_size, to_numpy
 
 
-def tile_size(floats_per_query: int, least: int = 1) -> int:
-    """How many queries to take at once: 7 MB to stay in a CPU's cache, 512 MB to fill a GPU."""
-    budget = 1_800_000 if on_cpu() else 2**27
-    return max(least, budget // max(floats_per_query, 1))
-
-
-def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The backward pass computes `function` again, all but what it `kept`."""
-    policy = jax.checkpoint_policies.save_only_these_names("kept")
+def rematerialized(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The backward pass computes `function` again, all but what it `saved`."""
+    policy = jax.checkpoint_policies.save_only_these_names("saved")
     return jax.checkpoint(function, prevent_cse=False, policy=policy)
 
 
-def kept(array: Array) -> Array:
+def saved(array: Array) -> Array:
     """Marks a few numbers of a query that took a pass over the rows to find."""
-    return checkpoint_name(array, "kept")
+    return checkpoint_name(array, "saved")
 
 
 def map_tiles(on_tile: Callable[[Any], Any], per_query: Any, size: int) -> Any:
@@ -34,7 +31,7 @@ def map_tiles(on_tile: Callable[[Any], Any], per_query: Any, size: int) -> Any:
 
     The backward pass computes each tile again instead of storing it.
     """
-    return _devices.split(lambda share: _on_one_device(on_tile, share, size), per_query)
+    return devices.split(lambda share: _on_one_device(on_tile, share, size), per_query)
 
 
 def _on_one_device(on_tile: Callable[[Any], Any], per_query: Any, size: int) -> Any:
@@ -45,17 +42,93 @@ def _on_one_device(on_tile: Callable[[Any], Any], per_query: Any, size: int) -> 
     size = -(-m // tiles) if m else 1
 
     def split(leaf: Array) -> Array:
-        # Copies of the last query are as safe to compute on as it is.
-        padding = jnp.repeat(leaf[-1:], tiles * size - m, axis=0)
-        return jnp.concatenate([leaf, padding]).reshape(tiles, size, *leaf.shape[1:])
+        return grown(leaf, tiles * size).reshape(tiles, size, *leaf.shape[1:])
 
     def join(leaf: Array) -> Array:
         return leaf.reshape(tiles * size, *leaf.shape[2:])[:m]
 
-    results = lax.map(recomputed(on_tile), jax.tree.map(split, per_query))
+    results = lax.map(rematerialized(on_tile), jax.tree.map(split, per_query))
     return jax.tree.map(join, results)
 
 
 def map_queries(on_query: Callable[..., Any], *per_query: Any, floats: int) -> Any:
     """`vmap` in tiles, for a formula that holds about `floats` numbers for each query."""
     return map_tiles(lambda tile: jax.vmap(on_query)(*tile), per_query, tile_size(floats))
+
+
+def over_queries(
+    function: Callable[[Any, Any], Any],
+    shared: Any,
+    per_query: Any,
+    *,
+    tile: int,
+    traced_tile: int,
+    numpy_below: float = 0,
+    what: str | None = None,
+) -> Any:
+    """`function(shared, per_query)` in tiles, for a function that is made of stages.
+
+    In a plain call Python runs the loop. With fewer than `numpy_below` queries the stages are given
+    NumPy's arrays. With more they are given JAX's, and every tile is padded to one size.
+    """
+    if is_traced(*jax.tree.leaves((shared, per_query))):
+        return map_tiles(functools.partial(function, shared), per_query, traced_tile)
+    per_query, m = to_numpy(per_query), len(jax.tree.leaves(per_query)[0])
+    compiles = m >= numpy_below
+    shared = jax.device_put(shared) if compiles else shared
+
+    def on_tile(start: int) -> Any:
+        part = jax.tree.map(lambda leaf: leaf[start : start + tile], per_query)
+        part = jax.tree.map(lambda leaf: grown(leaf, tile), part) if compiles else part
+        return to_numpy(function(shared, part))
+
+    parts = [on_tile(i * tile) for i in progress(-(-m // tile), what)]
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:m], *parts)
+
+
+def grown(array: Any, size: int) -> Any:
+    """With copies of its last row, which are as safe to compute on as it is."""
+    extra = size - len(array)
+    if not extra:
+        return array
+    parts = [array, array[-1:].repeat(extra, 0)]
+    if is_traced(array):
+        return jnp.concatenate(parts)
+    # XLA reads an array in place if it starts on a cache line, and otherwise copies it slowly.
+    shape, space = (size, *array.shape[1:]), np.empty(size * array[:1].nbytes + 64, np.uint8)
+    return np.concatenate(parts, out=np.ndarray(shape, array.dtype, space, -space.ctypes.data % 64))
+
+
+def padded_size(n: int, small: tuple[int, ...], per_octave: int) -> int:
+    """The first of the `small` sizes that holds n; past them, one of a few in each octave."""
+    if n <= small[-1]:
+        return next(size for size in small if n <= size)
+    step = 2 ** (n.bit_length() - 1) // per_octave
+    return n + -n % step
+
+
+def with_zero_columns(array: Any) -> Any:
+    """Pads the last axis to one of a few sizes, so that a new number of columns seldom compiles."""
+    if is_traced(array):
+        return array
+    extra = padded_size(array.shape[-1], (2, 4, 12, 24, 36, 48, 64), 4) - array.shape[-1]
+    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, extra)])
+
+
+def weighted_rows(table: Any, indices: Any, weights: Any) -> Any:
+    """Σⱼ weights[…, j] · table[indices[…, j]], without storing the rows that it gathers."""
+
+    def on_tile(tile: tuple[Array, Array]) -> Array:
+        rows = table.at[tile[0]].get(mode="clip", wrap_negative_indices=False)
+        return jnp.einsum("...j,...jc->...c", tile[1], rows)
+
+    if is_traced(table, indices):
+        return map_tiles(on_tile, (indices, weights), tile_size(weights[0].size * table.shape[1]))
+    from scipy.sparse import csr_array  # here, since it is slow to import
+
+    starts = np.arange(0, weights.size + 1, weights.shape[-1], dtype=np.int32)
+    matrix = csr_array(
+        (weights.ravel(), indices.clip(0, len(table) - 1).ravel(), starts),
+        (len(starts) - 1, len(table)),
+    )
+    return (matrix @ table).reshape(*weights.shape[:-1], -1)

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jkr._core.compiling import own_settings
+from jkr._core.numerics import safe_divide
+from jkr._engine.backend import on_cpu
 from jkr._engine.distances import Distances
-from jkr._engine.tiles import kept
-from jkr._jax import on_cpu, own_settings, ratio
+from jkr._engine.tiles import saved
 from jkr.kernels import Kernel
 
 # Minimax for (2ᶠ − 1)/f on |f| ≤ 1/2, highest power first; relative error of 2ᶠ under 1e-7.
@@ -41,7 +43,7 @@ def _decay(excess: Array, rate: Array) -> Array:
 def _decay_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # Grouped so that the backward pass makes one array for both arguments.
     (excess, rate), value = primals, _decay(*primals)
-    change = tangents[0] + jnp.where(value > 0, excess, 0) * ratio(tangents[1], rate)
+    change = tangents[0] + jnp.where(value > 0, excess, 0) * safe_divide(tangents[1], rate)
     return value, change * (value * (-math.log(2) * rate))
 
 
@@ -75,7 +77,7 @@ def weigh(
     if kernel.is_gaussian:
         rate = jnp.minimum((unit / h) ** 2 * (0.5 / math.log(2)), jnp.finfo(h.dtype).max)
         nearest = jnp.nan_to_num(masked(lax.stop_gradient(distances.squared), jnp.inf).min())
-        nearest = kept(nearest)
+        nearest = saved(nearest)
         values = _decay(masked(distances.squared - nearest, 0), rate)
         return masked(values, 0), jnp.exp2(-nearest * rate)
     u = distances.plain / h

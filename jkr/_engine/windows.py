@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkr._data import Data
+from jkr._core.numerics import safe_divide
+from jkr._engine.backend import on_cpu
+from jkr._engine.data import Data
 from jkr._engine.distances import Space
 from jkr._engine.ranking import smallest
-from jkr._engine.tiles import map_queries, recomputed
-from jkr._jax import on_cpu, ratio
+from jkr._engine.tiles import map_queries, rematerialized
 
 # Given rows and their leave-out labels, a function of a tile.
 Against = Callable[[Data, Array | None], Callable[[Any], Any]]
@@ -54,7 +55,7 @@ def over_windows(
         rows = dataclasses.replace(
             data,
             X=window(X, centres[jnp.argmax(gaps)]),
-            y=window(y, ratio(rest[1:], rest[0])),
+            y=window(y, safe_divide(rest[1:], rest[0])),
             weights=window(weights, rest[0]),
         )
         if labels is None:
@@ -75,7 +76,7 @@ def over_windows(
     middles, spans = _balls(data, queries[tiles])
     spans += lax.stop_gradient(reach)[tiles].max(1)
     each = middles, spans, jax.tree.map(lambda leaf: leaf[tiles], tiled)
-    results = lax.map(recomputed(on_tile), each)
+    results = lax.map(rematerialized(on_tile), each)
     place = jnp.zeros(m, jnp.int32).at[tiles.ravel()].set(jnp.arange(tiles.size, dtype=jnp.int32))
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[place], results)
 

@@ -1,1 +1,1 @@
-"""`fit` and `predict`: the two papers joined, with no settings."""
+"""`jkr.fit`. `pipeline.py` lists its stages, and docs/method.md states the estimator."""

@@ -1,168 +1,169 @@
-"""The default method: fit many candidates, and let each query choose among them."""
+"""The default method: ask every expert, and let each query weigh them."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jaxtyping import Float, Int
 
-from jkr._engine.tiles import map_tiles, tile_size
-from jkr._jax import along, pytree, ratio
-from jkr.auto import cells, ladder, landmarks, mixing, ridge
-from jkr.auto.candidates import Candidates, Guess, join, onto_simplex
-from jkr.auto.cells import Levels, Near
-from jkr.auto.geometry import NEIGHBORS, RIDGE_NEIGHBORS, Asked, Geometry
-from jkr.auto.mixing import Around
-from jkr.auto.sites import PROBES, Probe, Rows, listed, without_wild
+from jkr._core.compiling import pytree
+from jkr._core.numerics import expand, namespace, safe_divide
+from jkr._engine.backend import stage
+from jkr.auto import aggregation, neighborhoods
+from jkr.auto.aggregation import Aggregation, Answer, Window
+from jkr.auto.experts import Estimates, global_gp, local_gp, local_polynomial, onto_simplex
+from jkr.auto.neighborhoods import Index, Neighborhood, Queries, over_tiles
+from jkr.auto.prepare import VALIDATION_ROWS, Rows, inlying_sites
 from jkr.metrics import Embedded
+
+
+class Experts(NamedTuple):
+    """What the experts hold. Their order is that of `_gather`'s and `_join`'s arguments."""
+
+    local_gp: local_gp.Hyperparameters | None
+    global_gp: global_gp.GlobalGP | None
+    cell_sums: Array | None
+    window_levels: Int[Array, " levels"]  # whose cells gather losses, as the sites do
+    class_shares: Float[Array, " k"] | None  # about which one-hot y is centred
+    extent: Float[Array, ""]  # the bandwidth that stands for the overall mean
+    total_weight: Float[Array, ""]  # of the sites
+    row_weight: Float[Array, ""]  # of an average row, on their scale
 
 
 @pytree
 class Adaptive:
-    shape: ridge.Shape | None
-    levels: Levels | None
-    ridges: landmarks.Ridge | None
-    centres: Array | None  # of the ridges' views
-    shares: Array | None  # of the classes, about which y is centred
-    extent: Array  # the bandwidth that stands for the overall mean
-    judging: Array  # (scales − 1,) the levels whose cells gather evidence, as the sites do
-    row_weight: Array  # of an average row, in the sites' weights
-    mixture: mixing.Mixture | None = None
+    experts: Experts
+    aggregation: Aggregation
 
-    def guess(self, geometry: Geometry, asked: Asked) -> Guess:
-        def on_tile(candidates: Candidates, around: Around) -> Guess:
-            assert self.mixture is not None
-            return self.mixture.blend(candidates, around.total(self.mixture.losses))
-
-        located = None if self.levels is None else self.levels.locate(geometry, asked.points)
-        return self._map(on_tile, geometry, asked, located)
-
-    def _map(
-        self, on_tile: Callable[..., Any], geometry: Geometry, asked: Asked, located: Array | None
-    ) -> Any:
-        columns = geometry.sites.points[0].size + geometry.sites.y.shape[1]
-        floats = 4096 + NEIGHBORS * columns + (0 if self.shape is None else RIDGE_NEIGHBORS**2)
-        return map_tiles(
-            lambda tile: on_tile(*self._candidates(geometry, *tile)),
-            (asked, located),
-            tile_size(floats),
-        )
-
-    def _candidates(
-        self, geometry: Geometry, asked: Asked, located: Array | None
-    ) -> tuple[Candidates, Around]:
-        """`(m, C, …)` candidates, and the `(m, scales, J)` neighbourhoods that judge them."""
-        sites, m = geometry.sites, len(asked.points)
-        y, weights = jax.vmap(listed, (None, 0, 0))(sites, asked.sites.indices, asked.probes)
-        index, distances, *values = (each[:, :NEIGHBORS] for each in (*asked.sites, y, weights))
-        near = Near(index, distances, geometry.main_offsets_to(asked.points, index), *values)
-        parts = [ladder.climb(near, on_cells=False)]
-        judges = [each[:, None, :NEIGHBORS] for each in asked.judges]
-        if self.shape is not None:
-            offsets = jax.vmap(geometry.offsets)(asked.points, sites.points[asked.sites.indices])
-            local_ridges = jax.vmap(ridge.local_ridge, (None, 0, 0, 0))
-            parts.append(local_ridges(self.shape, offsets, y, weights))
-        if self.levels is not None and located is not None:
-            near = self.levels.near(geometry, asked.points, asked.probes, located)
-            judges = [jnp.hstack([a, b[:, self.judging]]) for a, b in zip(judges, near)]
-            wide = ladder.climb(jax.tree.map(lambda field: lax.collapse(field, 0, 2), near), True)
-            parts.append(jax.tree.map(lambda field: field.reshape(m, -1, *field.shape[2:]), wide))
-        if self.ridges is not None and self.centres is not None:
-            views = _views(geometry, asked.points, asked.plain) - self.centres[:, None]
-            smooth = landmarks.predict(self.ridges, views, asked.probes)
-            parts.append(_with_local_bandwidth(smooth, distances, values[1], views.shape[2]))
-        candidates = join([*parts, self._overall(geometry, asked.probes)], 1)
-        # A candidate that failed becomes the mean of y, so that it cannot spoil the others.
-        sound = jnp.isfinite(candidates.mean.sum(2) + candidates.variance + candidates.bandwidth)
-        candidates = jax.tree.map(
-            lambda each: jnp.where(along(sound, each), each, each[:, -1:]), candidates
-        )
-        candidates = candidates._replace(variance=candidates.variance * self.row_weight)
-        if self.shares is not None:
-            mean = onto_simplex(candidates.mean + self.shares) - self.shares
-            candidates = candidates._replace(mean=mean)
-        around = mixing.around(judges[0], judges[1])
-        return candidates, around._replace(
-            indices=around.indices + self._starts(geometry)[:-1, None]
-        )
-
-    def _overall(self, geometry: Geometry, probes: Probe) -> Candidates:
-        """The mean of y, which is 0 until a probe is taken out."""
-        mean = -probes.y * ratio(probes.taken, geometry.weight - probes.taken)[:, None]
-        ones = jnp.ones((len(mean), 1))
-        return Candidates(mean[:, None], ones / geometry.weight, ones * self.extent)
-
-    def _starts(self, geometry: Geometry) -> np.ndarray:
-        """Where each scale begins in the table of losses, and where the table ends."""
-        sizes = [min(len(geometry.sites.points), PROBES)]
-        if self.levels is not None:
-            sizes += [min(size, PROBES // 4) for size in self.levels.sizes[: len(self.judging)]]
-        return np.cumsum([0, *sizes], dtype=np.int32)
-
-    def _usable(self, geometry: Geometry) -> tuple[Array, Array]:
-        """Which candidates and which scales count. Padding can add levels that the rows lack."""
-        active = jnp.zeros(0, bool) if self.levels is None else self.levels.active
-        narrow, wide = (ladder.size(geometry.p, on_cells) for on_cells in (False, True))
-        ends = narrow + (self.shape is not None), 1 + (self.ridges is not None) * landmarks.VIEWS
-        allowed = jnp.pad(active[np.arange(len(active)).repeat(wide)], ends, constant_values=True)
-        return allowed, jnp.append(True, active[: len(self.judging)])
+    def answer(self, index: Index, queries: Queries) -> Answer:
+        return _combine(self.aggregation, *_ask((index, self.experts), queries))
 
 
 def fit(
-    geometry: Geometry,
+    index: Index,
     rows: Rows,
-    asked: Asked,
-    plain: Array,
-    shape: ridge.Shape | None,
-    shares: Array | None,
-) -> tuple[Adaptive, Guess]:
-    """The method, and its leave-one-out guess at each probed row. `plain`: the sites, unmapped."""
-    sites, ridges, centres = geometry.sites, None, None
+    queries: Queries,
+    standard: Array,
+    hyperparameters: local_gp.Hyperparameters | None,
+    class_shares: Array | None,
+) -> tuple[Adaptive, Answer]:
+    """The method, and its answer at the held-out `queries`. `standard`: the sites, unmapped."""
+    xp, sites, globals_ = namespace(standard), index.sites, None
     # Leverage can take out a row and its copies, but not a group.
-    if isinstance(geometry.metric, Embedded) and rows.groups is None:
-        tame = without_wild(sites, rows)
-        views = _views(geometry, sites.points, plain)
-        centres = ratio(tame.weights @ views, tame.weights.sum())
-        ridges = landmarks.fit(views - centres[:, None], tame, shares)
-    extent = geometry.distances(sites.points[0], jnp.arange(len(plain))).max()
-    row_weight = geometry.weight / rows.precision.sum()
-    levels, located = cells.coarsen(geometry, rows, asked)
-    method = Adaptive(shape, levels, ridges, centres, shares, extent, _judging(levels), row_weight)
+    if isinstance(index.metric, Embedded) and rows.groups is None:
+        points = global_gp.inputs(index.metric, sites.points, standard)
+        globals_ = global_gp.fit(points, inlying_sites(sites, rows), class_shares)
+    everywhere = xp.arange(len(standard))[None]
+    experts = Experts(
+        local_gp=hyperparameters,
+        global_gp=globals_,
+        cell_sums=neighborhoods.cell_sums(index, rows, queries.nearest),
+        window_levels=_window_levels(index),
+        class_shares=class_shares,
+        extent=neighborhoods.distances_at(index, sites.points[:1], everywhere).max(),
+        total_weight=sites.weights.sum(),
+        row_weight=sites.weights.sum() / rows.precision.sum(),
+    )
+    estimates, around = over_tiles(_ask, (index, experts), queries, "judging the experts")
 
-    candidates, around = method._map(lambda *both: both, geometry, asked, located)
-    homes, starts = asked.probes.site[:, None], method._starts(geometry)
-    if located is not None:
-        homes = jnp.hstack([homes, jnp.maximum(located[:, method.judging, 0], 0)])
-    evidence = mixing.Evidence(around, homes + starts[:-1], int(starts[-1]))
-    mixture, totals = mixing.fit(candidates, evidence, rows, *method._usable(geometry), shares)
-    return dataclasses.replace(method, mixture=mixture), mixture.blend(candidates, totals)
-
-
-def _judging(levels: Levels | None) -> Array:
-    """The finest levels whose cells hold several probes each."""
-    if levels is None:
-        return jnp.zeros(0, jnp.int32)
-    first = (levels.filled > PROBES // 4).sum() if levels.sizes[0] > PROBES // 4 else 0
-    return jnp.arange(min(len(levels.sizes), mixing.SCALES - 1)) + first
-
-
-def _with_local_bandwidth(
-    ridges: Candidates, distances: Array, weights: Array, d: int
-) -> Candidates:
-    """A ridge can be far narrower than its kernel: report the radius of its effective rows."""
-    needed, J = 1.2 * ratio(1, ridges.variance), weights.shape[1]
-    held, steps = weights @ np.tri(J).T, jnp.diff(distances, prepend=0).clip(0)
-    # Each neighbour widens the radius by its step, or by the part of it that is still needed.
-    parts = ratio(needed[..., None] - (held - weights)[:, None], weights[:, None]).clip(0, 1)
-    beyond = jnp.maximum(ratio(needed, held[:, -1:]), 1) ** (1 / d)
-    radii = jnp.einsum("mvj,mj->mv", parts.at[..., 0].set(1), steps) * beyond
-    return ridges._replace(bandwidth=lax.stop_gradient(radii))
+    homes, starts = queries.held_out.site[:, None], _table_starts(index)
+    if queries.nearest.cells is not None:
+        homes = xp.hstack([homes, queries.nearest.cells[:, experts.window_levels, 0].clip(0)])
+    scales = xp.append(True, index.needed[: len(experts.window_levels)])
+    weighing, answer = aggregation.fit(
+        estimates,
+        around,
+        homes + starts[:-1],
+        rows,
+        _allowed(index, estimates.mean.shape[1]),
+        scales,
+        class_shares,
+        table_size=int(starts[-1]),
+    )
+    return Adaptive(experts, weighing), answer
 
 
-def _views(geometry: Geometry, points: Array, plain: Array) -> Array:
-    """Two ridges work in the learned metric. The third does not, in case the learning overfits."""
-    flat = geometry.flat(points)
-    return jnp.stack([flat, flat, geometry.flat(plain)])
+def _ask(shared: tuple[Index, Experts], queries: Queries) -> tuple[Estimates, Window]:
+    """Every expert's estimate, and the windows that judge them. Held-out rows are queries too."""
+    index, experts = shared
+    sites, narrow, cells, smooth, around = _gather(index, experts, queries)
+    parts = [
+        None if cells is None else local_polynomial.on_cells(cells),
+        local_polynomial.on_sites(narrow),
+        None if experts.local_gp is None else local_gp.predict(experts.local_gp, sites),
+        *smooth,
+    ]
+    return _join(parts, experts.class_shares, experts.row_weight), around
+
+
+@stage
+def _gather(
+    index: Index, experts: Experts, queries: Queries
+) -> tuple[Neighborhood, Neighborhood, Neighborhood | None, list[Estimates], Window]:
+    """All that reads the rows: the neighbourhoods, the global experts, and the windows."""
+    xp, (points, standard, held_out, nearest) = namespace(queries.points), queries
+    sites = neighborhoods.of_sites(index, points, nearest.sites, held_out)
+    narrow, cells = neighborhoods.on_principal_axes(index, sites), None
+    indices, distances = nearest.validated[:, None], nearest.distances[:, None]
+    if nearest.cells is not None and experts.cell_sums is not None:
+        cells = neighborhoods.of_cells(
+            index, experts.cell_sums, points, nearest.cells, held_out.fold
+        )
+        indices = xp.hstack([indices, cells.indices[:, experts.window_levels]])
+        distances = xp.hstack([distances, cells.distances[:, experts.window_levels]])
+    around = aggregation.window(indices, distances)
+    around = around._replace(indices=around.indices + _table_starts(index)[:-1, None])
+
+    # The mean of y is 0 until a row is held out.
+    share = safe_divide(held_out.weight, experts.total_weight - held_out.weight)[:, None]
+    ones = xp.ones_like(share)
+    smooth = [
+        Estimates(
+            (-held_out.y * share)[:, None], ones / experts.total_weight, ones * experts.extent
+        )
+    ]
+    if experts.global_gp is not None and isinstance(index.metric, Embedded):
+        inputs = global_gp.inputs(index.metric, points, standard)
+        smooth.insert(0, global_gp.predict(experts.global_gp, inputs, held_out, narrow))
+    return sites, narrow, cells, smooth, around
+
+
+@stage
+def _join(
+    parts: list[Estimates | None], class_shares: Array | None, row_weight: Array
+) -> Estimates:
+    """An expert that failed becomes the last, the mean of y, so that it cannot spoil the others."""
+    xp, found = namespace(row_weight), [each for each in parts if each is not None]
+    joined = Estimates(*(xp.concatenate(fields, 1) for fields in zip(*found)))
+    sound = xp.isfinite(joined.mean.sum(2) + joined.variance + joined.bandwidth)
+    mean, variance, bandwidth = (
+        xp.where(expand(sound, each), each, each[:, -1:]) for each in joined
+    )
+    if class_shares is not None:
+        mean = onto_simplex(mean + class_shares) - class_shares
+    return Estimates(mean, variance * row_weight, bandwidth)
+
+
+@stage
+def _combine(weighing: Aggregation, estimates: Estimates, around: Window) -> Answer:
+    return weighing.combine(estimates, around.total(weighing.losses))
+
+
+def _allowed(index: Index, count: int) -> Array:
+    """The experts on cells come first. Padding can add levels that the rows do not need."""
+    axes = 0 if index.axes is None else index.axes.shape[1]
+    per_level = len(local_polynomial.neighbor_counts(axes, True)) * (3 if axes else 1)
+    on_cells = index.needed.repeat(per_level)
+    return namespace(on_cells).pad(on_cells, (0, count - len(on_cells)), constant_values=True)
+
+
+def _window_levels(index: Index) -> Array:
+    """The finest levels whose cells hold several validation rows each."""
+    first = (index.anchors > VALIDATION_ROWS // 4).sum(dtype=np.int32)
+    return first + np.arange(min(len(index.capacities), aggregation.SCALES - 1), dtype=np.int32)
+
+
+def _table_starts(index: Index) -> np.ndarray:
+    """Where each scale begins in the table of losses, and where the table ends."""
+    cells = [min(size, VALIDATION_ROWS // 4) for size in index.capacities[: aggregation.SCALES - 1]]
+    return np.cumsum([0, min(len(index.sites.y), VALIDATION_ROWS), *cells], dtype=np.int32)

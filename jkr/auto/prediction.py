@@ -1,26 +1,26 @@
-"""`predict` and its companions, as users call them: the steps on the host."""
+"""`predict` and its companions, as users call them."""
 
 import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs, _padding, _precision
-from jkr._arrays import is_traced, require, scalar, xp
-from jkr._engine.batching import in_turn
-from jkr._jax import compiled, compiled_keeping, on_cpu, own_settings
-from jkr.auto import columns
-from jkr.auto import model as models
-from jkr.auto.errors import Errors
+from jkr._boundary import calling, inputs, precision, tables
+from jkr._core import devices
+from jkr._core.arrays import require, scalar, to_float
+from jkr._core.compiling import own_settings
+from jkr._core.numerics import is_traced, namespace, segment_sum
+from jkr._engine.backend import to_numpy
+from jkr.auto import pipeline
 from jkr.auto.model import Model, Prediction
+from jkr.auto.pipeline import Asked
 from jkr.status import Status
 
-_CHUNKS = (1, 32, 512)  # plain calls predict this many at a time, so new sizes compile nothing
+_ONE_BY_ONE = 32
 
 
 def predict(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Prediction:
@@ -42,19 +42,18 @@ def predict_interval(
     The width follows the local size of the leave-one-out residuals, and is calibrated on them. It
     is infinite if there are too few rows to reach the level: 0.9 needs nine.
     """
-    if _checked(model).labels is not None:
+    if _checked(model).classes is not None:
         raise TypeError("model is a classifier; predict gives its probabilities")
     level = scalar(level, "level")
     require(level < 1, level, "level", "must be below 1, as in 0.9")
-    _precision.refuse_if_y_is_lost(model.y_coarseness)
-    (mean, *_), size = _predict(model, queries, mesh)
-    multiple = _multiple(model.errors, level, model.y_coarseness)
-    library = xp(mean, multiple)  # NumPy, if it can, since JAX would compile for each new shape
-    mean, size, multiple = map(library.asarray, (mean, size, multiple))
-    multiple = model.ends.outputs(multiple)
-    half_width = multiple * library.where(library.isinf(multiple), 1, size)
-    bounds = mean - half_width, mean + half_width
-    return bounds if is_traced(*bounds) else jax.device_put(bounds)
+    coarseness, bars = to_numpy((model.fitted.target.coarseness, model.fitted.uncertainty))
+    precision.refuse_if_y_is_lost(coarseness)
+    (mean, *_), scale = to_numpy(_predict(model, queries, mesh))
+    xp = namespace(mean, level)
+    multiple = xp.where((level < 1) & (coarseness <= 1), bars.quantile(level), np.nan)
+    multiple = multiple.reshape(model.description.output)
+    half_width = multiple * xp.where(xp.isinf(multiple), 1, scale)
+    return calling.on_device((mean - half_width, mean + half_width))
 
 
 def predict_labels(model: Model, queries: Any) -> np.ndarray:
@@ -70,7 +69,7 @@ def predict_or_raise(model: Model, queries: Any) -> Prediction:
 
     A few queries are taken one by one, so that each gets the same bits as it would alone.
     """
-    _precision.refuse_if_y_is_lost(_checked(model).y_coarseness)
+    precision.refuse_if_y_is_lost(_checked(model).fitted.target.coarseness)
     prediction = _predict(model, queries, None, one_by_one=True)[0]
     if is_traced(prediction.mean):
         raise TypeError("predict_labels is host only; under jit, take the argmax of predict's mean")
@@ -85,9 +84,13 @@ def feature_importance(model: Model) -> Array:
 
     The indicators of a categorical column are summed. Columns that say the same share the credit.
     """
-    if _checked(model).importance is None:
+    if _checked(model).fitted.importance is None:
         raise TypeError("model has a metric with no column weights; fit it with metric=None")
-    return jnp.asarray(model.importance)
+    schema, shares = model.description.schema, model.fitted.importance
+    if schema.columns is None and schema.varying is None:
+        return shares
+    shares, owners = schema.with_constant_columns(to_numpy(shares)), schema.owners()
+    return calling.on_device(segment_sum(shares, owners, owners[-1] + 1))
 
 
 def _checked(model: Model) -> Model:
@@ -101,57 +104,49 @@ def _checked(model: Model) -> Model:
 def _predict(
     model: Model, queries: Any, mesh: Mesh | None, one_by_one: bool = False
 ) -> tuple[Prediction, Array]:
-    asked, doubts = _read(_checked(model), queries)
-    (m, *_), mesh = asked.points.shape, _devices.checked(mesh)
-    if is_traced(asked.points, model.y_centre):
-        return asked.restored(_predict_points(model, asked.points, doubts, mesh=mesh))
-    size = 1 if one_by_one and m <= _CHUNKS[1] else _chunk(model, m, mesh)
+    asked, batch = _read(_checked(model), queries)
+    m, mesh, output = len(asked.points), devices.checked(mesh), model.description.output
     if m == 0:
-        asked, doubts = asked._replace(points=np.asarray(model.ends.X)[:1]), np.zeros(1, np.int32)
-    points, doubts = (_padding.grown(a, len(a) + -len(a) % size) for a in (asked.points, doubts))
-    parts = [
-        _predict_points(model, points[i : i + size], doubts[i : i + size], mesh=mesh)
-        for i in range(0, len(points), size)
-    ]
-    return asked._replace(points=points).restored(*parts)
+        point = to_numpy(model.fitted.ends.X)[:1]
+        asked = Asked(point, np.zeros(1, bool), np.zeros_like(point))
+    if m == 1 and mesh is None:
+        return calling.run_fused(_predict_shaped, (model.fitted, asked), batch=batch, output=output)
+    if one_by_one and 1 < m <= _ONE_BY_ONE:
+        each = (jax.tree.map(lambda field, i=i: field[i : i + 1], asked) for i in range(m))
+        parts = [
+            calling.run_fused(_predict_shaped, (model.fitted, one), batch=(1,), output=output)
+            for one in each
+        ]
+        return jax.tree.map(lambda *a: np.concatenate(a).reshape(batch + a[0].shape[1:]), *parts)
+    return calling.on_device(
+        calling.run(_predict_shaped, (model.fitted, asked), mesh=mesh, batch=batch, output=output)
+    )
 
 
-def _chunk(model: Model, m: int, mesh: Mesh | None) -> int:
-    large = len(model.geometry.sites.points) > 2**15 or not on_cpu()  # an index or a GPU to fill
-    sizes, devices = (*_CHUNKS, 4096) if large else _CHUNKS, 1 if mesh is None else mesh.size
-    return devices * max(size for size in sizes if size == 1 or size * devices <= 2 * m)
-
-
-@own_settings()
-def _read(model: Model, queries: Any) -> tuple[_padding.Batch, np.ndarray]:
-    """Flat queries in the model's columns, and the bits of `Status` that reading them suggests."""
-    schema = model.schema
-    assert schema is not None
-    array, unseen = columns.read_queries(queries, schema)
-    batch = _inputs.batch_shape(array.shape, schema.point, "n")
-    m, rounded = math.prod(batch), not _inputs.is_exact(array)
-    array = array.reshape(m, *schema.point)
-    if schema.varying is not None:
-        library, array = xp(array), array.reshape(m, len(schema.owners()))
-        finite = library.isfinite(array).all(1, keepdims=True)
-        array = library.where(finite, array[:, list(schema.varying)], np.nan)
-    doubts = unseen * Status.EXTRAPOLATED.value + rounded * Status.LOW_PRECISION.value
-    points = _inputs.queries_for(model.ends, array).points
-    return _padding.Batch(points, batch), np.full(m, doubts, np.int32)
-
-
-def _kind(model: Model, points: Array, _: Any) -> Any:
-    sites = model.geometry.sites
-    return points.shape, sites.points.shape, sites.y.shape, type(model.method), model.schema
-
-
-@compiled_keeping(16, _kind)
-def _predict_points(
-    model: Model, points: Array, doubts: ArrayLike, *, mesh: Mesh | None = None
+def _predict_shaped(
+    fitted: Any, asked: Asked, *, batch: tuple[int, ...], output: tuple[int, ...]
 ) -> tuple[Prediction, Array]:
-    return in_turn(models.predict)(model, points, doubts)
+    def shaped(field: Array) -> Array:
+        return field[: math.prod(batch)].reshape(batch + output * (field.ndim - 1))
+
+    return jax.tree.map(shaped, pipeline.predict(fitted, asked))
 
 
-@compiled
-def _multiple(errors: Errors, level: Array, y_coarseness: Array) -> Array:
-    return jnp.where((level < 1) & (y_coarseness <= 1), errors.quantile(level), jnp.nan)
+def _read(model: Model, queries: Any) -> tuple[Asked, tuple[int, ...]]:
+    """Flat queries in the model's columns, and their batch shape."""
+    schema, ends = model.description.schema, model.fitted.ends
+    array, unseen = tables.read_queries(queries, schema)
+    batch = inputs.batch_shape(array.shape, schema.point, "n")
+    m, rounded = math.prod(batch), not inputs.is_exact(array)
+    array = array.reshape(m, math.prod(schema.point))
+    if schema.varying is not None:
+        xp = namespace(array)
+        finite = xp.isfinite(array).all(1, keepdims=True)
+        array = xp.where(finite, array[:, list(schema.varying)], np.nan)
+    points = inputs.about_the_origin(ends, array.reshape(m, *ends.X.shape[1:]))
+    origin = np.zeros((), points.dtype)
+    if rounded and ends.metric.shift_invariant:
+        origin = to_numpy(ends.origin)[0] + to_float(np.asarray(schema.origins()))
+    return Asked(
+        points, np.full(m, unseen), namespace(origin).broadcast_to(origin, points.shape)
+    ), batch

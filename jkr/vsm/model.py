@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jkr import _inputs, _padding, _precision
-from jkr._arrays import count, numeric, positive, require, scalar, to_float, xp
-from jkr._data import Data
-from jkr._engine.leaving import LeftOut, own_labels
+from jkr._boundary import inputs, padding, precision
+from jkr._core.arrays import count, numeric, positive, require, scalar, to_float
+from jkr._core.compiling import compiled
+from jkr._core.numerics import namespace, nan_unless, safe_divide, safe_sqrt
+from jkr._core.wild import column_moments
+from jkr._engine.data import Data
+from jkr._engine.leave_out import LeftOut, own_labels
 from jkr._engine.nearest import nearest
 from jkr._engine.tiles import map_queries
-from jkr._jax import compiled, nan_unless, ratio, root
-from jkr._wild import column_moments
 from jkr.metrics import Scaled, euclidean
 
 NEIGHBORS = 10  # J
@@ -43,7 +44,7 @@ def init(X: ArrayLike, *, r: ArrayLike = 0.6, weights: ArrayLike | None = None) 
         >>> jnp.exp(jkr.vsm.init([[0, 0], [1, 8]]).log_weights).round(2)
         Array([2.  , 0.25], dtype=float32)
     """
-    return _init(_padding.rows(_inputs.rows(X, weights=weights)), scalar(r, "r"))
+    return _init(padding.rows(inputs.rows(X, weights=weights)), scalar(r, "r"))
 
 
 def neighbors(
@@ -61,9 +62,9 @@ def neighbors(
         >>> jkr.vsm.neighbors(jkr.vsm.init(X), X, num_neighbors=1).ravel()
         Array([1, 0, 1], dtype=int32)
     """
-    data = _inputs.rows(X, weights=weights, groups=groups)
+    data = inputs.rows(X, weights=weights, groups=groups)
     params, k = checked_params(params, data), count(num_neighbors, "num_neighbors")
-    return _padding.edited(lambda a: a[: len(data.X)], _neighbors(params, _padding.rows(data), k=k))
+    return padding.edited(lambda a: a[: len(data.X)], _neighbors(params, padding.rows(data), k=k))
 
 
 def loss(
@@ -94,7 +95,7 @@ def loss(
         >>> float(jkr.vsm.loss(jkr.vsm.init(X), X, targets, [[1], [0], [1]]))
         3.0
     """
-    data = _inputs.rows(X, float_targets(targets), weights=weights, y_name="targets")
+    data = inputs.rows(X, float_targets(targets), weights=weights, y_name="targets")
     n, lists = len(data.X), numeric(neighbors, "neighbors")
     if lists.ndim != 2 or len(lists) != n or lists.dtype.kind not in "iu" or lists.size == 0:
         raise ValueError(
@@ -108,8 +109,8 @@ def loss(
             Params(jnp.log(positive(anchor, "anchor")), jnp.zeros(())), data, "anchor"
         ).log_weights
     stabilizer = scalar(stabilizer, "stabilizer", or_zero=True)
-    params, data = checked_params(params, data), _padding.rows(data)
-    return _loss(params, data, _padding.grown(lists, len(data.X)), anchor, stabilizer)
+    params, data = checked_params(params, data), padding.rows(data)
+    return _loss(params, data, padding.grown(lists, len(data.X)), anchor, stabilizer)
 
 
 def predict(
@@ -128,12 +129,12 @@ def predict(
         >>> jkr.vsm.predict(jkr.vsm.init(X), X, np.eye(2), 1.0)
         Array([0.5, 0.5], dtype=float32)
     """
-    data, asked = _inputs.rows_and_queries(
+    data, asked = inputs.rows_and_queries(
         X, float_targets(targets), queries, euclidean, weights, y_name="targets"
     )
     params, k = checked_params(params, data), count(num_neighbors, "num_neighbors")
-    means, of_y = _predict(params, _padding.rows(data), asked.points, k=k)
-    _precision.refuse_if_y_is_lost(of_y)
+    means, of_y = _predict(params, padding.rows(data), asked.points, k=k)
+    precision.refuse_if_y_is_lost(of_y)
     return asked.restored(means)
 
 
@@ -142,14 +143,16 @@ def variable_kernel(squares: Array, weights: Array, log_r: Array) -> tuple[Array
     present = weights > 0
     M = jnp.maximum(present.sum() // 2, 1)
     sigma = (
-        jnp.exp(log_r) * jnp.where(present & (jnp.cumsum(present) <= M), root(squares), 0).sum() / M
+        jnp.exp(log_r)
+        * jnp.where(present & (jnp.cumsum(present) <= M), safe_sqrt(squares), 0).sum()
+        / M
     )
     excess = squares - lax.stop_gradient(jnp.where(present, squares, jnp.inf).min())
     # As σ → 0 only the nearest rows keep a vote, and no quotient may overflow on the way.
     heard = present & (excess <= 160 * sigma**2)
     width = jnp.where(sigma**2 > 1e-18, sigma, 1)
     votes = heard * weights * jnp.exp(-jnp.where(heard, excess, 0) / (2 * width**2))
-    return ratio(votes, votes.sum()), sigma
+    return safe_divide(votes, votes.sum()), sigma
 
 
 def vote(params: Params, data: Data, query: Array, index: Array) -> Array:
@@ -170,7 +173,7 @@ def mean_error(params: Params, data: Data, rows: Array | slice, lists: Array) ->
     """The first term of the loss, over some of the rows."""
     errors = ((votes(params, data, data.X[rows], lists) - data.y[rows]) ** 2).sum(1)
     weights = data.weights[rows] * (lists >= 0).any(1)
-    return ratio(jnp.where(weights > 0, errors, 0) @ weights, weights.sum())
+    return safe_divide(jnp.where(weights > 0, errors, 0) @ weights, weights.sum())
 
 
 def stabilizing(params: Params, data: Data, anchor: Array, stabilizer: ArrayLike) -> Array:
@@ -223,7 +226,7 @@ def checked_params(params: Params, data: Data, name: str = "params") -> Params:
             f"and {log_r.shape} for X of shape {data.X.shape}"
         )
     require(log_weights < float("inf"), log_weights, name, "must have no NaN or infinite weight")
-    require(xp(log_r).isfinite(log_r), log_r, name, "must have a finite log_r")
+    require(namespace(log_r).isfinite(log_r), log_r, name, "must have a finite log_r")
     return Params(log_weights, log_r)
 
 
@@ -256,5 +259,5 @@ def _predict(params: Params, data: Data, points: Array, *, k: int) -> tuple[Arra
     data = under(params, data)
     queries = data.ask(points)
     means = votes(params, data, queries.points, nearest(data, queries.points, k)) + data.level
-    of_y = _precision.of_y(data)
+    of_y = precision.of_y(data)
     return queries.checked(data, nan_unless(of_y <= 1, data.outputs(means))), of_y

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jkr import _inputs, _padding
-from jkr._arrays import count, is_traced, scalar
-from jkr._data import Data
-from jkr._engine.leaving import shuffled
-from jkr._jax import compiled
+from jkr._boundary import inputs, padding
+from jkr._core.arrays import count, scalar
+from jkr._core.compiling import compiled
+from jkr._core.numerics import is_traced
+from jkr._engine.data import Data
+from jkr._engine.leave_out import shuffled
 from jkr.vsm import model
 from jkr.vsm.model import Params
 
@@ -48,16 +49,16 @@ def thin(
         >>> bool(keep[46:54].all()), bool(keep.mean() < 0.7)
         (True, True)
     """
-    data = _inputs.rows(
+    data = inputs.rows(
         X, model.float_targets(targets), weights=weights, groups=groups, y_name="targets"
     )
     k, confidence = count(num_neighbors, "num_neighbors"), scalar(confidence, "confidence")
-    keep, classes = _thin(model.checked_params(params, data), _padding.rows(data), confidence, k=k)
+    keep, classes = _thin(model.checked_params(params, data), padding.rows(data), confidence, k=k)
     if not is_traced(classes) and not classes:
         raise ValueError(
             "targets must be class probabilities, in rows that sum to 1: thin is for classifiers"
         )
-    return _padding.edited(lambda each: each[: len(data.X)], keep)
+    return padding.edited(lambda each: each[: len(data.X)], keep)
 
 
 @compiled

@@ -1,6 +1,8 @@
 """Learns VSM's parameters."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -8,22 +10,27 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr import _devices, _inputs, _padding, _strays
-from jkr._arrays import count, scalar
-from jkr._data import Data
-from jkr._engine.leaving import LeftOut, in_shuffled_order, tuning_labels
+from jkr._boundary import inputs, padding
+from jkr._core import devices
+from jkr._core.arrays import count, scalar
+from jkr._core.compiling import compiled, refuse_gradients
+from jkr._core.numerics import safe_divide
+from jkr._core.wild import inliers, mean_and_sd
+from jkr._engine import strays
+from jkr._engine.data import Data
+from jkr._engine.leave_out import LeftOut, in_shuffled_order, tuning_labels
 from jkr._engine.nearest import search
-from jkr._jax import compiled, ratio, refuse_gradients
-from jkr._wild import inliers, mean_and_sd
 from jkr.metrics import Scaled
 from jkr.vsm import model
-from jkr.vsm.loop import Callback, Plan, Progress, seed_of, train
 from jkr.vsm.model import Params
+from jkr.vsm.step import Callback, Progress, for_plain_params, minibatches, report, seed_of, update
 
 __all__ = ["Progress", "fit"]
 
 _ADAM = optax.adam(0.1, b2=0.99)
-_PLAN = Plan(steps=100, updates=5, batch=256, watched=2048, patience=5)
+_STEPS, _UPDATES, _BATCH = 100, 5, 256
+_WATCHED = 2048  # rows whose loss picks the best step, and stops the loop
+_PATIENCE, _TOLERANCE = 5, 1e-3  # steps that may pass without so large a relative gain
 
 
 def fit(
@@ -34,7 +41,7 @@ def fit(
     params: Params | None = None,
     num_neighbors: int = model.NEIGHBORS,
     stabilizer: ArrayLike = model.STABILIZER,
-    steps: int = _PLAN.steps,
+    steps: int = _STEPS,
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     key: Array | None = None,
@@ -72,19 +79,19 @@ def fit(
         >>> bool(params.log_weights[0] > params.log_weights[1] + 1)
         True
     """
-    data = _inputs.rows(
+    data = inputs.rows(
         X, model.float_targets(targets), weights=weights, groups=groups, y_name="targets"
     )
     return fit_rows(
-        _padding.rows(data),
+        padding.rows(data),
         None if params is None else model.checked_params(params, data),
         scalar(stabilizer, "stabilizer", or_zero=True),
-        key,
+        seed_of(key),
         optimizer=_ADAM if optimizer is None else optimizer,
         k=count(num_neighbors, "num_neighbors"),
-        plan=_PLAN._replace(steps=count(steps, "steps")),
+        steps=count(steps, "steps"),
         callback=callback,
-        mesh=_devices.checked(mesh),
+        mesh=devices.checked(mesh),
     )
 
 
@@ -93,11 +100,11 @@ def fit_rows(
     data: Data,
     start: Params | None,
     stabilizer: ArrayLike,
-    key: Array | None,
+    seed: Array,
     *,
     optimizer: optax.GradientTransformation = _ADAM,
     k: int = model.NEIGHBORS,
-    plan: Plan = _PLAN,
+    steps: int = _STEPS,
     callback: Callback | None,
     mesh: Mesh | None = None,
 ) -> tuple[Params, Array]:
@@ -105,11 +112,11 @@ def fit_rows(
         (data, start, stabilizer), "vsm.fit", "vsm.loss or kernel_estimate"
     )
     data = lax.stop_gradient(data.cleaned())
-    are_inliers = jnp.hstack([inliers(data.X, data.weights > 0), _strays.inliers_of_y(data)])
-    data = in_shuffled_order(_strays.without_strays(data, are_inliers))
+    are_inliers = jnp.hstack([inliers(data.X, data.weights > 0), strays.inliers_of_y(data)])
+    data = in_shuffled_order(strays.without_strays(data, are_inliers))
     labels, anchor = tuning_labels(data), model.starting_params(data)
     _, sd = mean_and_sd(data.y, data.weights[:, None])
-    scale = jnp.where(model.are_probabilities(data), 1, ratio(1, sd))
+    scale = jnp.where(model.are_probabilities(data), 1, safe_divide(1, sd))
     data = dataclasses.replace(data, y=data.y * scale)
 
     # The optimizer moves 1 + ln(w/w⁰), which is free of units. Some optimizers step in proportion
@@ -131,15 +138,69 @@ def fit_rows(
     start = anchor if start is None else lax.stop_gradient(start)
     varies = anchor.log_weights > model.IGNORED
     offset = jnp.where(varies, jnp.maximum(start.log_weights - anchor.log_weights, -60), 0)
-    best, losses = train(
-        Params(1 + offset, start.log_r[None]),
-        loss,
-        find,
-        data.weights,
-        optimizer,
-        plan,
-        seed_of(key),
-        callback,
-    )
+    relative = Params(1 + offset, start.log_r[None])
+    best, losses = _train(relative, loss, find, data.weights, optimizer, steps, seed, callback)
     data = dataclasses.replace(data, valid=data.valid & jnp.isfinite(losses[0]))
     return data.checked((absolute(best), losses))
+
+
+class _State(NamedTuple):
+    step: Array
+    params: Params
+    optimizer: Any
+    best: Params
+    losses: Array
+    idle: Array  # steps since the last gain
+
+
+def _train(
+    params: Params,
+    loss: Callable[[Params, Array, Array], Array],
+    find: Callable[[Params, Array], Array],
+    weights: Array,
+    optimizer: Any,
+    steps: int,
+    seed: Array,
+    callback: Callback | None,
+) -> tuple[Params, Array]:
+    """Each step finds the neighbours afresh, records the loss, and makes a few updates."""
+    optimizer = for_plain_params(optimizer, params)
+    fresh, watched = optimizer.init(params), jnp.arange(min(_WATCHED, len(weights)))
+    # A line search sees one batch through a step, and what it stored belongs to the old lists.
+    searches = bool(optax.tree.get_all_with_path(fresh, "value"))
+    batches = 0 if len(weights) <= _WATCHED else 1 if searches else _UPDATES
+
+    def one_step(state: _State) -> _State:
+        drawn = minibatches(
+            state.step, _UPDATES * _BATCH if batches else 0, (weights > 0).sum(), seed
+        )
+        lists = find(state.params, jnp.concatenate([watched, drawn]))
+        watched_lists, lists = jnp.split(lists, [len(watched)])
+        rows, lists = (drawn, lists) if batches else (watched, watched_lists)
+        rows = rows.reshape(max(batches, 1), -1)
+        lists = lists.reshape(*rows.shape, -1)
+
+        def one_update(carry: tuple[Params, Any], i: Array) -> tuple[Any, Array]:
+            i = i % len(rows)
+            *carry, value = update(
+                optimizer, lambda params: loss(params, rows[i], lists[i]), *carry
+            )
+            return tuple(carry), value
+
+        start = state.params, fresh if searches else state.optimizer
+        (moved, inner), values = lax.scan(one_update, start, jnp.arange(_UPDATES))
+        value = loss(state.params, watched, watched_lists) if batches else values[0]
+        least = jnp.where(state.step == 0, jnp.inf, jnp.nanmin(state.losses))
+        best = optax.tree.where(value < least, state.params, state.best)
+        idle = jnp.where(value < least * (1 - _TOLERANCE), 0, state.idle + 1)
+        report(callback, state.step + 1, steps, value)
+        return _State(
+            state.step + 1, moved, inner, best, state.losses.at[state.step].set(value), idle
+        )
+
+    zero = jnp.zeros((), jnp.int32)
+    start = _State(zero, params, fresh, params, jnp.full(steps, jnp.nan, float), zero)
+    end = lax.while_loop(
+        lambda state: (state.step < steps) & (state.idle <= _PATIENCE), one_step, start
+    )
+    return end.best, end.losses

@@ -2,37 +2,35 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkr._arrays import is_traced
-from jkr._data import Data, Queries
-from jkr._jax import along, ratio
-from jkr._wild import mean_and_sd
+from jkr._core.numerics import expand, is_traced, namespace, safe_divide, stop_gradient
+from jkr._core.wild import mean_and_sd
+from jkr._engine.data import Data, Queries
+from jkr._engine.distances import distances_to, offsets_to
 from jkr.metrics import Embedded, Gower
 
 
 def spacing(data: Data, points: Array) -> tuple[Array, Array]:
     """The distance to the next float: at each point, and where the rows come nearest to it."""
-    data, points = lax.stop_gradient((data, points))
-    if data.metric.discrete:
-        return jnp.zeros(len(points)), jnp.zeros(len(points))
-
-    def step(point: Array) -> Array:
-        beside = jnp.nextafter(jnp.abs(point), jnp.inf) - jnp.abs(point)
-        if isinstance(data.metric, Gower):
-            beside = jnp.where(data.metric.categorical, 0, beside)
-        if isinstance(data.metric, Embedded):
-            return jnp.abs(data.metric.embed(beside)).max()
-        if data.metric.has_offsets:
-            return jnp.abs(data.metric.offsets(point, point - jnp.sign(point) * beside)).max()
-        return data.metric.distance(point, point - jnp.sign(point) * beside)
-
-    inside = jnp.clip(points, data.X.min(0), data.X.max(0))
-    both = jax.vmap(step)(jnp.concatenate([points, inside]))
-    return both[: len(points)], jnp.nan_to_num(both[len(points) :])
+    data, points = stop_gradient((data, points))
+    xp, metric, m = namespace(data.X, points), data.metric, len(points)
+    if metric.discrete:
+        return xp.zeros(m), xp.zeros(m)
+    points = xp.concatenate([points, xp.clip(points, data.X.min(0), data.X.max(0))])
+    beside = xp.nextafter(abs(points), np.inf) - abs(points)
+    if isinstance(metric, Gower):
+        beside = xp.where(metric.categorical, 0, beside)
+    inward = (points - xp.sign(points) * beside)[:, None]
+    if isinstance(metric, Embedded):
+        steps = abs(metric.embed(beside)).max(1)
+    elif metric.has_offsets:
+        steps = abs(offsets_to(metric, points, inward)).max((1, 2))
+    else:
+        steps = distances_to(metric, points, inward)[:, 0]
+    return steps[:m], xp.nan_to_num(steps[m:])
 
 
 def judge(data: Data, queries: Queries, h: Array, empty: Array) -> tuple[Array, Array]:
@@ -41,7 +39,7 @@ def judge(data: Data, queries: Queries, h: Array, empty: Array) -> tuple[Array, 
     A query far outside the rows is surely in an empty ball, however it was rounded.
     """
     spacings = jnp.where(queries.valid, jnp.stack(spacing(data, queries.points)), 0)
-    at_query, at_rows = (along(each, empty) / lax.stop_gradient(h) for each in spacings)
+    at_query, at_rows = (expand(each, empty) / lax.stop_gradient(h) for each in spacings)
     return jnp.where(empty, at_rows, at_query), jnp.max(at_rows, initial=0)
 
 
@@ -52,11 +50,11 @@ def typical(data: Data) -> Array:
 
 def of_y(data: Data) -> Array:
     """The spacing of floats at the level of y, over the sd of y; the worst among the outputs."""
-    y, level, weights = lax.stop_gradient((data.y, data.level, data.weights))
-    sd = mean_and_sd(y, weights[:, None])[1]
-    step = jnp.nextafter(jnp.abs(level), jnp.inf) - jnp.abs(level)
+    y, level, weights = stop_gradient((data.y, data.level, data.weights))
+    xp, sd = namespace(y), mean_and_sd(y, weights[:, None])[1]
+    step = xp.nextafter(abs(level), np.inf) - abs(level)
     # A y that varies only by the rounding of a float64 is a constant.
-    return jnp.max(jnp.where(sd > 1e-6 * step, ratio(step, sd), 0), initial=0)
+    return xp.max(xp.where(sd > 1e-6 * step, safe_divide(step, sd), 0), initial=0)
 
 
 def refuse_if_y_is_lost(coarseness: Any) -> None:

@@ -1,13 +1,12 @@
 """Strays: the few rows with a wild cell, which are set aside before anything is tuned."""
 
-import dataclasses
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkr._data import Data
-from jkr._wild import before_the_gap, evenly_spread, inliers
+from jkr._core.numerics import namespace, stop_gradient
+from jkr._core.wild import before_the_gap, evenly_spread, inliers
+from jkr._engine.data import Data
+from jkr._engine.distances import distances_to
 
 # A high y may be a true peak. Only one whose square would hide all other errors in float32 is wild.
 _GAP_IN_Y = 1e4
@@ -16,22 +15,19 @@ _RARE = 12  # so few wild cells in a column cannot be fitted on their own
 
 def inlier_rows(data: Data) -> Array:
     """`(n,)`: the rows whose distance from a central row, in the data's metric, is not wild."""
-    X, metric, present = lax.stop_gradient((data.X, data.metric, data.weights > 0))
-    sample = X[evenly_spread(present, 16)]
-    to_each = jax.vmap(metric.distance, (None, 0))
-    among = jax.vmap(to_each, (0, None))(sample, sample)
-    medoid = sample[jnp.argmin(jnp.minimum(among, 1e30).sum(1))]
-    return before_the_gap(to_each(medoid, X)[:, None], present)[:, 0]
+    X, metric, present = stop_gradient((data.X, data.metric, data.weights > 0))
+    xp, sample = namespace(X), X[evenly_spread(present, 16)]
+    among = distances_to(metric, sample, xp.broadcast_to(sample, (len(sample), *sample.shape)))
+    medoid = sample[xp.minimum(among, 1e30).sum(1).argmin()]
+    return before_the_gap(distances_to(metric, medoid[None], X[None]).T, present)[:, 0]
 
 
 def without_strays(data: Data, are_inliers: Array) -> Data:
     """Makes the rows with a rare wild cell absent, unless that would cost over a tenth of them."""
     wild = ~are_inliers & (data.weights > 0)[:, None]
     strays = (wild & (wild.sum(0) <= _RARE)).any(1)
-    weights = jnp.where(strays & (strays.sum() <= data.size / 10), 0, data.weights)
-    return dataclasses.replace(
-        dataclasses.replace(data, weights=weights).cleaned(), valid=data.valid
-    )
+    weights = namespace(wild).where(strays & (strays.sum() <= data.size / 10), 0, data.weights)
+    return data.reweighted(weights)
 
 
 def inliers_of_y(data: Data) -> Array:

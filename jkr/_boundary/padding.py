@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jkr._arrays import is_traced, xp
-from jkr._data import Data
+from jkr._core.numerics import is_traced, namespace
+from jkr._engine.data import Data
+from jkr._engine.tiles import grown, padded_size
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     shape: tuple[int, ...]
 
     def padded(self) -> "Batch":
-        return Batch(grown(self.points, _size(len(self.points), _QUERIES, 8)), self.shape)
+        return Batch(grown(self.points, padded_size(len(self.points), _QUERIES, 8)), self.shape)
 
     def restored(self, *parts: T) -> T:
         """Joins parts of flat results, drops the padding, and restores the user's batch axes."""
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
             return _unbatched(parts[0], self.shape)
 
         def restore(*leaves: Any) -> Any:
-            whole = leaves[0] if len(leaves) == 1 else xp(*leaves).concatenate(leaves)
+            whole = leaves[0] if len(leaves) == 1 else namespace(*leaves).concatenate(leaves)
             return whole[:m].reshape(self.shape + whole.shape[1:])
 
         return edited(restore, *parts)
@@ -56,26 +56,13 @@ def rows(data: Data, small: tuple[int, ...] = _ROWS, per_octave: int = 8) -> Dat
     if is_traced(*jax.tree.leaves(data)):
         return data
     n = len(data.X)
-    size = _size(n, small, per_octave)
+    size = padded_size(n, small, per_octave)
     if size > small[-1]:  # columns that lie a multiple of 4 kB apart would fight over the cache
         size += 16
     X, y, weights = (grown(each, size) for each in (data.X, data.y, data.weights))
     weights = weights * (np.arange(size) < n)
     groups = None if data.groups is None else grown(data.groups, size)
     return dataclasses.replace(data, X=X, y=y, weights=weights, groups=groups)
-
-
-def grown(array: Any, size: int) -> Any:
-    """With copies of its last row, which are as safe to compute on as it is."""
-    extra = size - len(array)
-    if not extra:
-        return array
-    parts = [array, array[-1:].repeat(extra, 0)]
-    if is_traced(array):
-        return jnp.concatenate(parts)
-    # XLA reads an array in place if it starts on a cache line, and otherwise copies it slowly.
-    shape, space = (size, *array.shape[1:]), np.empty(size * array[:1].nbytes + 64, np.uint8)
-    return np.concatenate(parts, out=np.ndarray(shape, array.dtype, space, -space.ctypes.data % 64))
 
 
 def edited(edit: Callable[..., Any], *results: T) -> T:
@@ -85,10 +72,3 @@ def edited(edit: Callable[..., Any], *results: T) -> T:
         return jax.tree.map(edit, *results)
     on_mesh = leaves[0].sharding if leaves[0].sharding.num_devices > 1 else None
     return jax.device_put(jax.tree.map(lambda *a: edit(*map(np.asarray, a)), *results), on_mesh)
-
-
-def _size(n: int, small: tuple[int, ...], per_octave: int) -> int:
-    if n <= small[-1]:
-        return next(size for size in small if n <= size)
-    step = 2 ** (n.bit_length() - 1) // per_octave
-    return n + -n % step

@@ -1,21 +1,28 @@
-"""Local kernel ridge: a Gaussian process on a query's neighbours, at Lowe's variable width."""
+"""A Gaussian process on a query's neighbours, at Lowe's variable width."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
+from jaxtyping import Float
 
+from jkr._core.compiling import own_settings
+from jkr._core.numerics import safe_divide, safe_sqrt
+from jkr._engine.backend import fixed_tile, hot, tile_size, to_numpy
 from jkr._engine.batching import lapack
-from jkr._jax import own_settings, ratio, root
-from jkr.auto.candidates import Candidates
+from jkr._engine.tiles import over_queries, with_zero_columns
+from jkr.auto.experts import Estimates
+from jkr.auto.neighborhoods import Neighborhood
 
+NEIGHBORS = 96
 WIDTH_NEIGHBORS = 32
 
 
-class Shape(NamedTuple):
-    """The kernel 1 + a·exp(−b‖Δ‖₁/√d) + (1 − a)·exp(−c‖Δ‖₂²), and its nugget."""
+class Hyperparameters(NamedTuple):
+    """The kernel 1 + a·exp(−b‖Δ‖₁) + (1 − a)·exp(−c‖Δ‖₂²), and its nugget."""
 
     logit_a: Array
     log_b: Array
@@ -23,28 +30,47 @@ class Shape(NamedTuple):
     log_nugget: Array
 
 
-def starting_shape() -> Shape:
-    return Shape(*jnp.array([0.0, 0.0, 0.0, -2.0]))
+def initial(d: int, dtype: Any) -> Hyperparameters:
+    return Hyperparameters(*np.array([0, -np.log(d) / 2, 0, -2], dtype))
 
 
-def local_ridge(shape: Shape, offsets: Array, y: Array, weights: Array) -> Candidates:
-    """One candidate, from neighbours at `offsets`, `(J, d)`, nearest first."""
+def predict(hyperparameters: Hyperparameters, sites: Neighborhood) -> Estimates:
+    """Every call runs the same program, whatever the numbers of rows and of queries."""
+    per_query = with_zero_columns(to_numpy(sites.offsets)), sites.y, sites.weights
+    sizes = {"tile": fixed_tile(128), "traced_tile": tile_size(NEIGHBORS**2)}
+    return over_queries(_predict_tile, hyperparameters, per_query, **sizes)
+
+
+@hot
+def _predict_tile(hyperparameters: Hyperparameters, tile: tuple[Array, ...]) -> Estimates:
+    found = jax.vmap(posterior_mean, (None, 0, 0, 0))(hyperparameters, *tile)
+    return Estimates(*(each[:, None] for each in found))
+
+
+def posterior_mean(
+    hyperparameters: Hyperparameters,
+    offsets: Float[Array, "J d"],
+    y: Float[Array, "J k"],
+    weights: Float[Array, " J"],
+) -> tuple[Array, Array, Array]:
+    """At one query, whose neighbours come nearest first: the mean, Σ ℓ²/w, and the width."""
+    logit_a, log_b, log_c, log_nugget = hyperparameters
+    a, b, c = jax.nn.sigmoid(logit_a), jnp.exp(log_b), jnp.exp(log_c)
     present, squares = weights > 0, (offsets**2).sum(1)
     near = present[:WIDTH_NEIGHBORS]
-    width = root(ratio((squares[:WIDTH_NEIGHBORS] * near).sum(), near.sum()))
-    scale = ratio(0.3, width, 1)
-    points, d = (offsets * scale).T, offsets.shape[1]
-    a, b, c = jax.nn.sigmoid(shape.logit_a), jnp.exp(shape.log_b) / d**0.5, jnp.exp(shape.log_c)
+    width = safe_sqrt(safe_divide((squares[:WIDTH_NEIGHBORS] * near).sum(), near.sum()))
+    scale = safe_divide(0.3, width, 1)
+    points = (offsets * scale).T
 
     def kernel(l1: Array, squared: Array) -> Array:
         return 1 + a * jnp.exp(-b * l1) + (1 - a) * jnp.exp(-c * squared)
 
     gram = kernel(*_pairwise(points)) * (present[:, None] & present)
     to_query = kernel(jnp.abs(points).sum(0), squares * scale**2) * present
-    nugget = jnp.exp(shape.log_nugget) * ratio(1, weights, 1) + 1e-4 + ~present
+    nugget = jnp.exp(log_nugget) * safe_divide(1, weights, 1) + 1e-4 + ~present
     smoother = _solve(gram + jnp.eye(len(y)) * nugget, to_query)
-    variance = (smoother**2 * ratio(1, weights)).sum()
-    return Candidates((smoother[:, None] * y).sum(0)[None], variance[None], width[None])
+    variance = (smoother**2 * safe_divide(1, weights)).sum()
+    return (smoother[:, None] * y).sum(0), variance, width
 
 
 def _solve(matrix: Array, vector: Array) -> Array:

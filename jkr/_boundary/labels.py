@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jkr._arrays import count, is_traced, numeric, require, with_gaps, xp
-from jkr._jax import own_settings
+from jkr._core.arrays import count, numeric, require, with_gaps
+from jkr._core.compiling import own_settings
+from jkr._core.numerics import is_traced, namespace
 
 MOST_VALUES = 2**23  # rows × outputs; each is held for some 80 candidates
 
@@ -34,7 +35,7 @@ def encode(labels: Any, num_classes: int | None, weights: Any) -> tuple[Any, np.
                 "labels",
                 f"must be codes from 0 to {num_classes - 1}",
             )
-        return xp(one_hot).where(
+        return namespace(one_hot).where(
             one_hot.any(1, keepdims=True) & ~gaps.reshape(-1, 1), one_hot, np.nan
         ), classes
     classes, codes = np.unique(values[~absent], return_inverse=True)

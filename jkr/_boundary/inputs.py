@@ -7,21 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jkr._arrays import (
-    column_names,
-    count,
-    is_traced,
-    numeric,
-    positive,
-    require,
-    to_float,
-    with_gaps,
-    xp,
-)
-from jkr._data import Data
-from jkr._jax import own_settings
-from jkr._padding import Batch, grown
-from jkr._wild import GAP
+from jkr._boundary.padding import Batch, grown
+from jkr._core.arrays import column_names, count, numeric, positive, require, to_float, with_gaps
+from jkr._core.compiling import own_settings
+from jkr._core.numerics import is_traced, namespace
+from jkr._core.wild import GAP
+from jkr._engine.data import Data
 from jkr.metrics import Custom, Metric, MetricLike, as_metric, euclidean
 
 
@@ -64,13 +55,17 @@ def queries_for(data: Data, queries: Any) -> Batch:
     array = numeric(queries, "queries")
     batch = batch_shape(array.shape, data.point, len(data.X))
     array = array.reshape(math.prod(batch), *data.X.shape[1:])
+    return Batch(about_the_origin(data, array), batch)
+
+
+def about_the_origin(data: Data, queries: Any) -> Any:
     if data.X.dtype.kind != "f":
-        return Batch(_codes(array, "queries"), batch)
-    if is_exact(array) and not is_traced(data.origin):
-        return Batch(to_float(_less(array, np.asarray(data.origin))), batch)
+        return _codes(queries, "queries")
+    if is_exact(queries) and not is_traced(data.origin):
+        return to_float(_less(queries, np.asarray(data.origin)))
     head, tail = data.origin if is_traced(data.origin) else np.asarray(data.origin)
     with own_settings():
-        return Batch(to_float(array) - head - tail, batch)
+        return to_float(queries) - head - tail
 
 
 def by_name(queries: Any, names: Sequence[Any] | None) -> Any:
@@ -249,7 +244,7 @@ def _groups(groups: Any, weights: Any, shape: tuple[int, ...]) -> Any:
     """Ids of any type as codes from 0 to n − 1."""
     if is_traced(groups):
         ids = _one_per_row(groups, "groups", shape)
-        return xp(ids).searchsorted(xp(ids).sort(ids), ids).astype(np.int32)
+        return namespace(ids).searchsorted(namespace(ids).sort(ids), ids).astype(np.int32)
     ids, gaps = (_one_per_row(each, "groups", shape) for each in with_gaps(groups))
     known = ~gaps
     require(known | (weights == 0), ids, "groups", "must have no missing value")

@@ -9,9 +9,18 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jkr._jax import along, finite_rows, nan_unless, pytree, ratio, static
+from jkr._core.compiling import pytree, static
+from jkr._core.numerics import (
+    expand,
+    finite_rows,
+    is_traced,
+    namespace,
+    nan_unless,
+    safe_divide,
+    stop_gradient,
+)
 from jkr.metrics import Metric
 
 T = TypeVar("T")
@@ -34,27 +43,34 @@ class Data:
 
     def cleaned(self) -> "Data":
         """Absent and bad rows become copies of a good one, and the largest weight becomes 1."""
-        finite = finite_rows(self.X) & finite_rows(self.y) & jnp.isfinite(self.weights)
+        xp = namespace(self.X)
+        finite = finite_rows(self.X) & finite_rows(self.y) & xp.isfinite(self.weights)
         usable = finite & (self.weights > 0)
-        first = jnp.argmax(usable)
+        first = xp.argmax(usable)
 
         def patched(array: Array) -> Array:
-            stand_in = jnp.nan_to_num(lax.stop_gradient(array[first]))
-            return jnp.where(along(usable, array), array, stand_in)
+            stand_in = xp.nan_to_num(stop_gradient(array[first]))
+            return xp.where(expand(usable, array), array, stand_in)
 
-        X, y, weights = patched(self.X), patched(self.y), jnp.where(usable, self.weights, 0)
+        X, y, weights = patched(self.X), patched(self.y), xp.where(usable, self.weights, 0)
         valid = usable.any() & (usable | (self.weights == 0)).all()
-        valid &= jnp.isfinite(self.metric.distance(X[0], X[0]))
-        shift = lax.stop_gradient(jnp.clip(0, y.min(0), y.max(0)))
-        weights = ratio(weights, lax.stop_gradient(weights.max()))
+        if is_traced(X):  # concrete parameters of a metric were checked on entry
+            valid &= jnp.isfinite(self.metric.distance(X[0], X[0]))
+        shift = stop_gradient(xp.clip(0, y.min(0), y.max(0)))
+        weights = safe_divide(weights, stop_gradient(weights.max()))
         return dataclasses.replace(
             self, X=X, y=y - shift, level=self.level + shift, weights=weights, valid=valid
         )
 
+    def reweighted(self, weights: Array) -> "Data":
+        """Cleaned rows again, with more of them absent."""
+        cleaned = dataclasses.replace(self, weights=weights).cleaned()
+        return dataclasses.replace(cleaned, valid=self.valid)
+
     def ask(self, points: Array, good: Array | bool = True) -> "Queries":
         """Queries that are not finite, or not `good`, become a copy of a row."""
         valid = finite_rows(points) & good
-        points = jnp.where(along(valid, points), points, lax.stop_gradient(self.X[0]))
+        points = namespace(valid).where(expand(valid, points), points, stop_gradient(self.X[0]))
         return Queries(points.astype(self.X.dtype), valid)
 
     @property
@@ -68,12 +84,13 @@ class Data:
 
     def average(self, values: Array) -> Array:
         """The weighted mean over the rows."""
-        return ratio((along(self.weights, values) * values).sum(0), self.weights.sum())
+        return safe_divide((expand(self.weights, values) * values).sum(0), self.weights.sum())
 
     def checked(self, results: T) -> T:
         """Makes every float NaN if the data were bad; by a product, so gradients are NaN too."""
         # Not a literal NaN, whose exp() XLA may fold to any number.
-        factor = jnp.asarray(self.valid, float) / jnp.asarray(self.valid, float)
+        one = namespace(self.valid).asarray(self.valid, self.weights.dtype)
+        factor = one / one
         return jax.tree.map(lambda a: a * factor if a.dtype.kind == "f" else a, results)
 
     def outputs(self, values: Array) -> Array:

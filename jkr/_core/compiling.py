@@ -1,20 +1,17 @@
-"""The habits that all of jkr's JAX code shares: pytrees, compilation and guarded arithmetic."""
+"""Pytrees, and how jkr compiles a function."""
 
 import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast, dataclass_transform
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
 from jax.sharding import Mesh
-from jax.typing import ArrayLike
 
-from jkr import _devices
+from jkr._core import devices
+from jkr._core.numerics import is_traced
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -69,6 +66,8 @@ def refuse_gradients(inputs: T, function: str, instead: str) -> T:
             )
         return primals[0], tangents[0]
 
+    if not is_traced(*jax.tree.leaves(inputs)):
+        return inputs
     guard = jax.custom_jvp(lambda inputs: inputs)
     guard.defjvp(refuse, symbolic_zeros=True)
     return guard(inputs)
@@ -84,73 +83,8 @@ def compiled(function: F) -> F:
     def precise(*args: Any, mesh: Mesh | None = None, **kwargs: Any) -> Any:
         call = functools.partial(function, **kwargs)
         with own_settings():
-            return call(*args) if mesh is None else _devices.on_each(call, mesh, *args)
+            return call(*args) if mesh is None else devices.on_each(call, mesh, *args)
 
     parameters = inspect.signature(function).parameters.values()
     names = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
     return cast(F, jax.jit(precise, static_argnames=names))
-
-
-def compiled_keeping(most: int, kind: Callable[..., Hashable]) -> Callable[[F], F]:
-    """`compiled`, but only the `most` latest kinds of positional arguments keep their machine code.
-
-    On a CPU each of a program's kernels takes memory mappings, of which Linux allows a process some
-    65,000. A fit has so many kernels that some dozens of shapes would crash the process.
-    """
-
-    def decorate(function: F) -> F:
-        program_for = functools.lru_cache(most)(lambda *_signature: compiled(function))
-
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return program_for(kind(*args), *kwargs.items())(*args, **kwargs)
-
-        return cast(F, call)
-
-    return decorate
-
-
-@functools.cache
-def on_cpu() -> bool:
-    """Whether to use the tile sizes and shortcuts that suit a CPU."""
-    return jax.default_backend() == "cpu"
-
-
-def root(x: ArrayLike) -> Array:
-    """The square root, with gradient 0 instead of NaN at 0. NaN passes through."""
-    zero = jnp.asarray(x) <= 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
-
-
-def ratio(top: ArrayLike, bottom: ArrayLike, otherwise: ArrayLike = 0) -> Array:
-    """`top / bottom`, or `otherwise` where `bottom` is 0, with a finite gradient there."""
-    zero = jnp.asarray(bottom) == 0
-    return jnp.where(zero, otherwise, top / jnp.where(zero, 1, bottom))
-
-
-def summed(array: Array) -> Array:
-    """The sum over the last axis.
-
-    On a CPU a product is a library call, while XLA compiles two or three kernels for a small sum.
-    """
-    return array @ np.ones(array.shape[-1], array.dtype)
-
-
-def along(mask: Array, array: Array) -> Array:
-    """Appends axes to `mask`, so that it lines up with the leading axes of `array`."""
-    return jnp.expand_dims(mask, range(mask.ndim, array.ndim))
-
-
-def nan_unless(good: Array, results: T) -> T:
-    """Puts NaN in the float arrays of `results` wherever `good`, on their leading axes, fails."""
-
-    def spoil(leaf: Array) -> Array:
-        is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
-        return jnp.where(along(good, leaf), leaf, jnp.nan) if is_float else leaf
-
-    return jax.tree.map(spoil, results)
-
-
-def finite_rows(array: Array) -> Array:
-    """Whether each slice along the first axis is finite throughout."""
-    return jnp.isfinite(array).all(tuple(range(1, array.ndim)))

@@ -53,7 +53,7 @@ def split(function: Callable[[Any], Any], per_query: Any) -> Any:
     return jax.tree.map(lambda leaf: lax.all_gather(leaf, names, tiled=True)[:m], results)
 
 
-def in_step(params: Any) -> Any:
+def averaged_over_devices(params: Any) -> Any:
     """`params`, but a gradient that passes through `split` is then whole on every device."""
     return lax.pmean(params, axes.value) if axes.value else params
 

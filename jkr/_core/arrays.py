@@ -1,33 +1,13 @@
 """One argument at a time: users' containers become arrays, and concrete values are checked."""
 
 import operator
-from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-_IS_TRACER: dict[type, bool] = {}
-
-
-def is_traced(*arrays: Any) -> bool:
-    return any(map(_is_tracer, arrays))
-
-
-def _is_tracer(value: Any) -> bool:
-    """JAX promises no name for its tracers, but one has no devices. Asking is slow, so ask once."""
-    if type(value) not in _IS_TRACER:
-        try:
-            _IS_TRACER[type(value)] = isinstance(value, jax.Array) and not value.devices()
-        except jax.errors.ConcretizationTypeError:
-            _IS_TRACER[type(value)] = True
-    return _IS_TRACER[type(value)]
-
-
-def xp(*arrays: Any) -> ModuleType:
-    """NumPy for concrete arrays, which keeps float64 and compiles nothing; JAX for traced ones."""
-    return jnp if is_traced(*arrays) else np
+from jkr._core.numerics import is_traced, namespace
 
 
 def numeric(value: Any, name: str) -> Any:
@@ -113,7 +93,7 @@ def positive(value: Any, name: str, *, or_zero: bool = False) -> Any:
     array = to_float(numeric(value, name))
     good = ((array >= 0) if or_zero else (array > 0)) & (array < np.inf)
     require(good, array, name, f"must be finite and {'not negative' if or_zero else 'positive'}")
-    return xp(array).where(good, array, np.nan)
+    return namespace(array).where(good, array, np.nan)
 
 
 def scalar(value: Any, name: str, *, or_zero: bool = False) -> Any:

@@ -8,9 +8,10 @@ import jax
 import narwhals as nw
 import numpy as np
 
-from jkr._arrays import column_names, is_traced, missing, numeric, require
-from jkr._inputs import by_name
-from jkr._jax import own_settings
+from jkr._boundary.inputs import by_name
+from jkr._core.arrays import column_names, missing, numeric, require
+from jkr._core.compiling import own_settings
+from jkr._core.numerics import is_traced, namespace
 
 MOST_LEVELS = 100
 _TIMES = ("time with no zone", "time with a zone", "duration")
@@ -43,6 +44,14 @@ class Schema:
         if self.columns is None:
             return np.arange(np.prod(self.point, dtype=int))
         return np.repeat(np.arange(len(self.columns)), [len(c.levels) or 1 for c in self.columns])
+
+    def with_constant_columns(self, values: Any) -> Any:
+        """Widens the last axis from the columns in use to all the encoded ones, with zeros."""
+        if self.varying is None:
+            return values
+        xp, places = namespace(values), np.full(len(self.owners()), -1)
+        places[list(self.varying)] = range(len(self.varying))
+        return xp.concatenate([values, 0 * values[..., :1]], -1)[..., places]
 
     def origins(self) -> np.ndarray | float:
         """What was taken off each encoded column in use."""

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jkr._data import Data
+from jkr._core.numerics import cummax, namespace, stop_gradient, unpermute
+from jkr._engine.data import Data
 
 # Copies of a row predict it perfectly, and pull any tuning to h = 0. Yet in discrete data most
 # rows are copies, and leaving all of them out biases every prediction. Four serves both.
@@ -24,7 +25,7 @@ class LeftOut(NamedTuple):
     queries: Array  # (m, kinds)
 
 
-def hidden(rows: Any, queries: Any) -> Any:
+def is_left_out(rows: Any, queries: Any) -> Any:
     """Whether any kind of label matches. Both run over the kinds first; the rest broadcasts."""
     return functools.reduce(operator.or_, map(operator.eq, rows, queries))
 
@@ -35,23 +36,26 @@ def own_labels(data: Data) -> Array:
 
 
 def tuning_labels(data: Data) -> Array:
-    """`(kinds, n)` labels under which a row also leaves out its exact copies, in fours."""
-    leader, rank = first_copy(data.weights > 0, data.X, data.y)
-    sizes = jnp.zeros_like(leader).at[leader].add(1)
-    copies = (jnp.cumsum(sizes, dtype=jnp.int32) - sizes)[leader] + rank - rank % COPIES
-    return copies[None] if data.groups is None else jnp.stack([copies, data.groups])
+    """`(kinds, n)` labels under which a row also leaves out its exact copies, in fours.
+
+    The first label is the index of the first of those four.
+    """
+    copies = first_copy(data.weights > 0, data.X, data.y, in_runs_of=COPIES)
+    return copies[None] if data.groups is None else namespace(copies).stack([copies, data.groups])
 
 
-def first_copy(present: Array, *columns: Array) -> tuple[Array, Array]:
-    """For each row, the index of the first that equals it, and how many such come before it."""
-    words = jnp.concatenate([_words(each) for each in columns], 1)
+def first_copy(present: Array, *columns: Array, in_runs_of: int | None = None) -> Array:
+    """For each row, the index of the first that equals it; or of the first in its run of such."""
+    xp = namespace(present, *columns)
+    words = xp.concatenate([_words(each) for each in columns], 1)
     salts = mix(np.arange(1, 2 * words.shape[1] + 1)).reshape(2, 1, -1)
-    high, low = jnp.where(present, mix(words ^ salts).sum(2, dtype=jnp.uint32), 0)
-    position = jnp.arange(len(words), dtype=jnp.int32)
-    high, low, order = lax.sort((high, low, position), num_keys=2)
-    starts = (high != jnp.roll(high, 1)) | (low != jnp.roll(low, 1))
-    first = lax.cummax(jnp.where(starts, position, 0))
-    return position.at[order].set(order[first]), position.at[order].set(position - first)
+    keys = xp.where(present, mix(words ^ salts).sum(2, dtype=np.uint32), 0)
+    order, position = xp.lexsort(keys).astype(np.int32), np.arange(len(words), dtype=np.int32)
+    starts = (keys[:, order] != keys[:, xp.roll(order, 1)]).any(0)
+    first = cummax(xp.where(starts, position, 0))
+    if in_runs_of is not None:
+        first = position - (position - first) % in_runs_of
+    return unpermute(order[first], order)
 
 
 def has_others(labels: Array, weights: Array) -> Array:
@@ -63,18 +67,15 @@ def has_others(labels: Array, weights: Array) -> Array:
 
 def shuffled(weights: Array) -> Array:
     """A fixed pseudo-random order of the rows. Absent ones come last, and do not disturb it."""
-    present = weights > 0
+    xp, present, index = namespace(weights), weights > 0, np.arange(len(weights), dtype=np.int32)
     # The order of the ranks is known when this is compiled, so nothing need be sorted.
-    ranks = jnp.asarray(np.argsort(mix(np.arange(1, len(weights) + 1))), jnp.int32)
+    ranks = np.argsort(mix(index + 1)).astype(np.int32)
 
-    def first(chosen: Array, values: Array) -> Array:
-        before = jnp.cumsum(chosen)
-        place = jnp.where(chosen, before - 1, before[-1] + jnp.arange(len(chosen)) - before)
-        return jnp.zeros_like(values).at[place].set(values, unique_indices=True)
+    def to_the_front(chosen: Array, values: Any) -> Array:
+        before = chosen.cumsum()
+        return unpermute(values, xp.where(chosen, before - 1, before[-1] + index - before))
 
-    return first(present, jnp.arange(len(ranks), dtype=jnp.int32))[
-        first(ranks < present.sum(), ranks)
-    ]
+    return to_the_front(present, index)[to_the_front(ranks < present.sum(), ranks)]
 
 
 def in_shuffled_order(data: Data) -> Data:
@@ -92,7 +93,13 @@ def mix(words: Any) -> Any:
 
 
 def _words(array: Array) -> Array:
-    array = lax.stop_gradient(array)
-    if array.dtype.kind == "f":
-        array = lax.bitcast_convert_type(jnp.where(array == 0, 0, array), jnp.uint32)
-    return array.astype(jnp.uint32).reshape(len(array), array.size // len(array))
+    array = stop_gradient(array).reshape(len(array), array.size // len(array))
+    if array.dtype.kind == "f":  # −0 equals 0
+        return (
+            namespace(array)
+            .where(array == 0, 0, array)
+            .ravel()
+            .view(np.uint32)
+            .reshape(len(array), -1)
+        )
+    return array.astype(np.uint32)

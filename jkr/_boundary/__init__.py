@@ -1,0 +1,1 @@
+"""All that knows of users' containers: it checks, reads tables, pads, flags and unpads."""

@@ -1,0 +1,67 @@
+"""Runs a list of stages: from Python in a plain call, and otherwise as one program."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jkr._core.compiling import compiled
+from jkr._core.numerics import is_traced
+from jkr._engine import backend
+from jkr._engine.batching import vmap_in_turn
+
+T = TypeVar("T")
+
+
+def run(
+    stages: Callable[..., T],
+    arrays: tuple[Any, ...],
+    *,
+    mesh: Mesh | None,
+    progress: bool = False,
+    **static: Hashable,
+) -> T:
+    """`stages(*arrays, **static)`. From a plain call the results are in NumPy."""
+    # Inside a user's `jit`, even a constant comes back traced.
+    if mesh is not None or is_traced(*jax.tree.leaves(arrays), jax.device_put(0)):
+        if progress:
+            raise ValueError("progress=True needs a plain call, with no mesh; use callback=")
+        return run_fused(stages, arrays, mesh=mesh, **static)
+    shown = backend.shows_progress.set(bool(progress))
+    try:
+        with np.errstate(all="ignore"):  # the formulas guard against inf and NaN as JAX's do
+            return stages(*backend.to_numpy(arrays), **static)
+    finally:
+        backend.shows_progress.reset(shown)
+
+
+def run_fused(
+    stages: Callable[..., T], arrays: tuple[Any, ...], mesh: Mesh | None = None, **static: Hashable
+) -> T:
+    """The same as one program, which is also the quickest way to answer a single query."""
+    leaves = jax.tree.leaves(arrays)
+    shapes = len(leaves), sum(leaf.size for leaf in leaves)
+    return _program(stages, shapes, *static.items())(*arrays, mesh=mesh)
+
+
+# Each of a program's kernels takes memory mappings, of which Linux allows a process some 65,000.
+# A fused fit has so many that twenty shapes would crash it, so only the latest programs are kept.
+@functools.lru_cache(12)
+def _program(stages: Callable[..., T], _shapes: Hashable, *static: Any) -> Callable[..., T]:
+    @compiled
+    def fused(*arrays: Any, mesh: Mesh | None = None) -> T:
+        return vmap_in_turn(functools.partial(stages, **dict(static)))(*arrays)
+
+    return fused
+
+
+def on_device(results: T) -> T:
+    """What users get is JAX's arrays."""
+    leaves, structure = jax.tree.flatten(results)
+    on_host = [i for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)]
+    for i, leaf in zip(on_host, jax.device_put([leaves[i] for i in on_host])):
+        leaves[i] = leaf
+    return jax.tree.unflatten(structure, leaves)

@@ -1,0 +1,139 @@
+"""Arithmetic that is written once: it runs in NumPy on concrete arrays, and in JAX on traced ones.
+
+Formulas take their functions from `namespace(...)`. Here are the few that the two libraries spell
+differently, and the guarded ones whose gradient stays finite.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+T = TypeVar("T")
+
+_IS_TRACER: dict[type, bool] = {}
+
+
+def is_traced(*arrays: Any) -> bool:
+    return any(map(_is_tracer, arrays))
+
+
+def _is_tracer(value: Any) -> bool:
+    """JAX promises no name for its tracers, but one has no devices. Asking is slow, so ask once."""
+    if type(value) not in _IS_TRACER:
+        try:
+            _IS_TRACER[type(value)] = isinstance(value, jax.Array) and not value.devices()
+        except jax.errors.ConcretizationTypeError:
+            _IS_TRACER[type(value)] = True
+    return _IS_TRACER[type(value)]
+
+
+def namespace(*arrays: Any) -> ModuleType:
+    """NumPy for concrete arrays, which keeps float64 and compiles nothing; JAX for traced ones."""
+    return jnp if is_traced(*arrays) else np
+
+
+def safe_sqrt(x: Any) -> Any:
+    """The square root, with gradient 0 instead of NaN at 0. NaN passes through."""
+    xp, zero = namespace(x), x <= 0
+    return xp.where(zero, 0, xp.sqrt(xp.where(zero, 1, x)))
+
+
+def safe_divide(top: Any, bottom: Any, otherwise: Any = 0) -> Any:
+    """`top / bottom`, or `otherwise` where `bottom` is 0, with a finite gradient there."""
+    xp, zero = namespace(top, bottom, otherwise), bottom == 0
+    return xp.where(zero, otherwise, top / xp.where(zero, 1, bottom))
+
+
+def sum_last(array: Any) -> Any:
+    """The sum over a short last axis. As a product, it is quicker to run and to compile."""
+    return array @ np.ones(array.shape[-1], array.dtype)
+
+
+def expand(mask: Any, array: Any) -> Any:
+    """Appends axes to `mask`, so that it lines up with the leading axes of `array`."""
+    return mask.reshape(mask.shape + (1,) * (array.ndim - mask.ndim))
+
+
+def nan_unless(good: Any, results: T) -> T:
+    """Puts NaN in the float arrays of `results` wherever `good`, on their leading axes, fails."""
+
+    def spoil(leaf: Any) -> Any:
+        xp = namespace(good, leaf)
+        return xp.where(expand(good, leaf), leaf, np.nan) if leaf.dtype.kind == "f" else leaf
+
+    return jax.tree.map(spoil, results)
+
+
+def finite_rows(array: Any) -> Any:
+    """Whether each slice along the first axis is finite throughout."""
+    return namespace(array).isfinite(array).all(tuple(range(1, array.ndim)))
+
+
+def stop_gradient(tree: T) -> T:
+    return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
+
+
+def take(array: Any, index: Any) -> Any:
+    """`array[index]`, which NumPy does several times faster this way."""
+    return jnp.asarray(array)[index] if is_traced(array, index) else array.take(index, 0)
+
+
+def unpermute(values: Any, order: Any) -> Any:
+    """The array whose entries at `order`, a permutation, are `values`."""
+    if is_traced(values, order):
+        return jnp.zeros_like(values).at[order].set(values, unique_indices=True)
+    result = np.empty_like(values)
+    result[order] = values
+    return result
+
+
+def segment_sum(values: Any, segments: Any, count: int) -> Any:
+    """`(count, …)` sums of the rows of `values` that share a segment."""
+    if is_traced(values, segments):
+        return jax.ops.segment_sum(values, segments, count)
+    width = values[0].size
+    cells = segments[:, None] * np.int64(width) + np.arange(width)
+    sums = np.bincount(cells.ravel(), values.ravel(), count * width)
+    return sums.astype(values.dtype).reshape(count, *values.shape[1:])
+
+
+def cummax(values: Any) -> Any:
+    return lax.cummax(values) if is_traced(values) else np.maximum.accumulate(values)
+
+
+def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    if is_traced(condition):
+        return lax.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
+def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
+    if is_traced(*jax.tree.leaves(state)):
+        return lax.while_loop(condition, body, state)
+    while condition(state):
+        state = body(state)
+    return state
+
+
+def scan(body: Callable[[T, Any], tuple[T, Any]], state: T, inputs: Any) -> tuple[T, Any]:
+    """`lax.scan`, or the same as a Python loop if `state` and `inputs` are concrete."""
+    if is_traced(*jax.tree.leaves((state, inputs))):
+        return lax.scan(body, state, inputs)
+    outputs = []
+    for i in range(len(jax.tree.leaves(inputs)[0])):
+        state, output = body(
+            state, jax.tree.map(functools.partial(np.take, indices=i, axis=0), inputs)
+        )
+        outputs.append(output)
+    return state, jax.tree.map(lambda *leaves: np.stack(leaves), *outputs)
+
+
+def map_in_turn(function: Callable[[Any], T], inputs: Any) -> T:
+    """`lax.map`, likewise."""
+    return scan(lambda _, each: (None, function(each)), None, inputs)[1]

@@ -1,0 +1,181 @@
+"""Exponential weights: at each query, an expert counts by its leave-one-out loss on the rows around.
+
+f̂(x) = Σ w_c(x) f̂_c(x), with w_c(x) ∝ π_c exp(−RSS_c(x)/4σ²), averaged over windows of three scales.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from jkr._core.numerics import (
+    map_in_turn,
+    namespace,
+    safe_divide,
+    safe_sqrt,
+    segment_sum,
+    stop_gradient,
+    sum_last,
+)
+from jkr._engine.backend import hot, stage
+from jkr._engine.tiles import weighted_rows
+from jkr.auto.experts import Estimates
+from jkr.auto.prepare import Rows, validation_part
+
+SCALES = 3  # the sites, and two levels of cells: some 32, 128 and 512 rows
+WINDOW = 48
+_TEMPERATURE = 4.0
+_EM_ROWS, _EM_STEPS = 8192, 160
+_STACKED_SHARE = 0.75  # labels are too noisy for local evidence to settle more than the rest
+
+
+class Answer(NamedTuple):
+    """What a method says at m queries, in standard y."""
+
+    mean: Float[Array, "m k"]
+    variance: Float[Array, " m"]  # Σ ℓ²/w, with the rows' weights 1 on average
+    between_experts: Float[Array, "m k"]  # the variance of their means
+    bandwidth: Float[Array, " m"]
+    status: Int[Array, " m"]
+
+
+class Window(NamedTuple):
+    """The sites or cells whose losses count at each query, and how much each counts."""
+
+    indices: Int[Array, "m scales J"]  # rows of a table
+    taper: Float[Array, "m scales J"]
+
+    def total(self, table: Float[Array, "rows C"]) -> Float[Array, "m scales C"]:
+        return weighted_rows(table, self.indices, self.taper)
+
+    def total_without_own(self, table: Array, homes: Int[Array, "m scales"], own: Array) -> Array:
+        """Less each query's `own` values, which lie in the table at its `homes`."""
+        share = sum_last(self.taper * (self.indices == homes[..., None]))
+        return (self.total(table) - share[..., None] * own[:, None]).clip(0)
+
+
+def window(indices: Array, distances: Array, size: np.ndarray | int = WINDOW) -> Window:
+    """An Epanechnikov taper over the nearest `size`, so that the estimate is continuous."""
+    if isinstance(size, int):
+        indices, distances = indices[..., : size + 1], distances[..., : size + 1]
+    listed = ((indices >= 0) & (np.arange(indices.shape[-1]) <= size)).astype(distances.dtype)
+    rim = 1.001 * (distances * listed).max(-1, keepdims=True)
+    taper = listed * (1 - (distances * listed * safe_divide(1, rim)) ** 2)
+    scale = safe_divide(sum_last(listed) * 2 / 3, sum_last(taper))
+    return Window(namespace(indices).broadcast_to(indices, taper.shape), taper * scale[..., None])
+
+
+class Aggregation(NamedTuple):
+    losses: Float[Array, "rows C"]  # RSS/σ² in each site and cell, scale after scale
+    allowed: Bool[Array, " C"]
+    priors: Float[Array, "scales C"]
+    votes: Float[Array, " scales"]  # which sum to 1
+    stacked: Float[Array, " C"] | None  # for classes, the one mixture with the least log loss
+
+    def combine(self, experts: Estimates, losses: Float[Array, "m scales C"]) -> Answer:
+        xp = namespace(losses)
+        posteriors = _likelihoods(losses, self.allowed) * self.priors
+        votes = self.votes / sum_last(posteriors)
+        weights = sum(votes[:, i, None] * posteriors[:, i] for i in range(len(self.votes)))
+        if self.stacked is not None:
+            weights = _STACKED_SHARE * self.stacked + (1 - _STACKED_SHARE) * weights
+        means, measured = experts.mean.swapaxes(1, 2), experts.bandwidth > 0
+        mean = sum_last(weights[:, None] * means)
+        between = sum_last(weights[:, None] * (means - mean[..., None]) ** 2)
+        # Standard deviations are averaged, since the experts share most of their rows.
+        terms = [
+            safe_sqrt(experts.variance),
+            xp.log(xp.where(measured, experts.bandwidth, 1)),
+            measured,
+        ]
+        sd, log_h, known = sum_last(weights * xp.stack(terms))
+        return Answer(
+            mean, sd**2, between, xp.exp(safe_divide(log_h, known)), xp.zeros(len(mean), np.int32)
+        )
+
+
+@stage
+def fit(
+    experts: Estimates,
+    around: Window,
+    homes: Int[Array, "m scales"],
+    rows: Rows,
+    allowed: Bool[Array, " C"],
+    scales: Bool[Array, " scales"],
+    class_shares: Array | None,
+    *,
+    table_size: int,
+) -> tuple[Aggregation, Answer]:
+    """From the experts' leave-one-out estimates at the validation rows; and the answer there."""
+    xp, n, rows = namespace(homes), len(rows.evidence), validation_part(rows)
+    counted, residuals = rows.counted, experts.mean - rows.held_out.y[:, None]
+    losses = sum_last(residuals**2) * (rows.precision * counted)[:, None]
+    losses = xp.where(allowed, losses, losses[:, -1:])
+    # A class's variance is 0 in pure regions, and tells nothing of noise.
+    local = (
+        _local_noise(losses, counted, around, homes) if class_shares is None else 0 * counted + 1
+    )
+    losses = losses / _noise_levels(local, losses, counted)[:, None]
+    if rows.groups is not None:
+        best = residuals[:, losses.sum(0).argmin()] * counted[:, None]
+        losses = losses / _design_effect(best, rows.groups, n)
+
+    table = sum(segment_sum(losses, home, table_size) for home in homes.T)
+    totals = around.total_without_own(table, homes, losses)
+    likelihoods = _likelihoods(totals[:_EM_ROWS], allowed).swapaxes(0, 1)
+    priors = map_in_turn(lambda each: _prior(each, counted[:_EM_ROWS], allowed), likelihoods)
+    stacked = None
+    if class_shares is not None:
+        truth, weights = rows.held_out.y[:_EM_ROWS] + class_shares, rows.precision * counted
+        hits = ((experts.mean[:_EM_ROWS] + class_shares) @ truth[..., None])[..., 0]
+        stacked = _prior((hits.clip(0) + 0.01) * allowed, weights[:_EM_ROWS], allowed)
+    votes = (scales / scales.sum()).astype(losses.dtype)
+    aggregation = Aggregation(table, allowed, priors, votes, stacked)
+    return aggregation, aggregation.combine(experts, totals)
+
+
+def _likelihoods(losses: Array, allowed: Array) -> Array:
+    """exp(−RSS/4σ²), relative to the best expert's. `losses` are RSS/σ²."""
+    xp = namespace(losses)
+    losses = xp.where(allowed, losses, np.inf)
+    excess = (losses - stop_gradient(losses).min(-1, keepdims=True)) / _TEMPERATURE
+    return xp.exp(-xp.minimum(excess, 40)) * (excess < 40)
+
+
+@hot
+def _prior(likelihoods: Array, weights: Array, allowed: Array) -> Array:
+    """π, by EM. Squaring EM's factor halves the steps; every fourth, and the last, is plain."""
+    # A last row of ones gives the total of π from the same product.
+    likelihoods = jnp.pad(likelihoods, ((0, 1), (0, 0)), constant_values=1)
+    weights = jnp.append(weights / weights.sum(), 0)
+
+    def step(i: Array, prior: Array) -> Array:
+        fits = likelihoods @ prior
+        factor = safe_divide(weights, fits) @ likelihoods * fits[-1]
+        return prior / fits[-1] * jnp.where(i % 4 == 3, factor, jnp.minimum(factor, 2) ** 2) + 1e-12
+
+    return lax.fori_loop(0, _EM_STEPS, step, 1.0 * allowed)
+
+
+def _local_noise(losses: Array, counted: Array, around: Window, homes: Array) -> Array:
+    """The mean loss around each row, under the best expert there."""
+    values = namespace(losses).hstack([counted[:, None], losses])
+    finest = Window(around.indices[:, :1], around.taper[:, :1])
+    sums = finest.total_without_own(
+        segment_sum(values, homes[:, 0], len(losses)), homes[:, :1], values
+    )
+    return safe_divide(sums[:, 0, 1:].min(1), sums[:, 0, 0])
+
+
+def _noise_levels(local: Array, losses: Array, counted: Array) -> Array:
+    """σ² at each row: the geometric mean of the local and the overall, as few rows misjudge it."""
+    level = safe_sqrt(local + 1e-3 * safe_divide(sum_last(losses.T).min(), counted.sum()))
+    return level * safe_divide((safe_divide(1, level) @ losses).min(), counted.sum()) + 1e-12
+
+
+def _design_effect(residuals: Array, groups: Array, count: int) -> Array:
+    """How many rows give one independent row's worth of evidence."""
+    sums = segment_sum(residuals, groups, count)
+    return safe_divide((sums**2).sum(), (residuals**2).sum()).clip(1, WINDOW)

@@ -1,0 +1,228 @@
+"""Learns the metric and the local GP's kernel together, as Lowe learns VSM's.
+
+Adam minimises ½ ln(leave-one-out MSE of the local GP) + (4‖s − mean s‖² + 24d‖A‖²)/n, for the map
+z = x·diag(eˢ)(I + A). Part of the way through, the useless columns are dropped, since the penalty
+only shrinks them. Under a given metric only the kernel is learned.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from jkr._core import devices
+from jkr._core.numerics import cond, is_traced, map_in_turn, namespace, safe_divide
+from jkr._engine.backend import hot, repeat, tile_size
+from jkr._engine.distances import offsets_to
+from jkr._engine.tiles import grown, map_tiles, padded_size, with_zero_columns
+from jkr.auto.experts import local_gp
+from jkr.auto.neighborhoods import nearest_sites
+from jkr.auto.prepare import HeldOut, Rows, Sites, inlying_sites, validation_part, values_at
+from jkr.metrics import Metric
+from jkr.vsm.step import Callback, minibatches, report
+
+_MIXED_COLUMNS = 100  # past this many, the metric only scales the columns
+_STEPS, _PRUNING_STEP = 44, 34
+_UPDATES, _BATCH = 10, 128  # in a step, which shares one search for neighbours
+_CUTS = np.array([1e-6, 0.05, 0.1, 0.2, 0.4])  # of the strongest column
+_COLUMN_PRICE = 2.0
+_ADAM = optax.scale_by_adam(b2=0.99)
+
+
+class LinearMap(NamedTuple):
+    """z = x·diag(stretch)(I + mixing)."""
+
+    stretch: Float[Array, " d"]
+    mixing: Float[Array, "d d"] | None
+
+
+def mapped(linear_map: LinearMap | None, points: Array) -> Array:
+    if linear_map is None:
+        return points
+    z = points * linear_map.stretch
+    return z if linear_map.mixing is None else z + z @ linear_map.mixing
+
+
+class _Params(NamedTuple):
+    kernel: local_gp.Hyperparameters
+    log_scales: Float[Array, " d"] | None  # s
+    mixing: Float[Array, "d d"] | None  # A
+
+    def map(self, kept: Array) -> LinearMap | None:
+        if self.log_scales is None:
+            return None
+        return LinearMap(kept * namespace(self.log_scales).exp(self.log_scales), self.mixing)
+
+
+class _State(NamedTuple):
+    params: _Params
+    adam: Any
+    kept: Bool[Array, " d"]
+
+
+class _Problem(NamedTuple):
+    sites: Sites  # with columns of zeros after the real ones
+    metric: Metric
+    is_column: Bool[Array, " d"]  # whether it is a real one
+    size: Float[Array, ""]  # n
+
+
+def learn(
+    sites: Sites,
+    rows: Rows,
+    metric: Metric,
+    learns_map: bool,
+    seed: Array,
+    callback: Callback | None,
+) -> tuple[LinearMap | None, local_gp.Hyperparameters]:
+    sites, rows = validation_part((inlying_sites(sites, rows), rows))
+    xp, d, present = namespace(sites.y), sites.points.shape[1], (rows.evidence > 0).sum()
+    points = with_zero_columns(sites.points) if learns_map else sites.points
+    is_column = np.arange(points.shape[1]) < d
+    problem = _Problem(sites._replace(points=points), metric, is_column, rows.evidence.sum())
+    start = _initial(problem, d, learns_map)
+
+    def one_step(step: Any, state: _State) -> _State:
+        state = cond(
+            step == _PRUNING_STEP, lambda: _pruned(problem, rows, state, start), lambda: state
+        )
+        batches = minibatches(step, _UPDATES * _BATCH, present, seed)
+        state, errors = _descend(
+            problem, rows, state, batches, rows.inlier_weight[batches], _rates(step)
+        )
+        report(callback, step + 1, _STEPS, _risk(*errors.T).mean())
+        return state
+
+    state = repeat(one_step, jax.tree.map(xp.asarray, start), _STEPS, "learning the metric")
+    learned = jax.tree.map(lambda leaf: leaf[(slice(d),) * leaf.ndim], state.params.map(state.kept))
+    return learned, state.params.kernel
+
+
+def _initial(problem: _Problem, d: int, learns_map: bool) -> _State:
+    points, dtype = problem.sites.points[:1], problem.sites.y.dtype
+    axes = d if learns_map else offsets_to(problem.metric, points, points[None]).shape[2]
+    zeros = np.zeros(
+        (len(problem.is_column),) * 2 if learns_map and d <= _MIXED_COLUMNS else (), dtype
+    )
+    params = _Params(
+        local_gp.initial(axes, dtype),
+        np.zeros(len(problem.is_column), dtype) if learns_map else None,
+        zeros if zeros.ndim else None,
+    )
+    moments = jax.tree.map(np.zeros_like, params)
+    return _State(params, optax.ScaleByAdamState(np.int32(0), moments, moments), problem.is_column)
+
+
+def _rates(step: Any) -> Array:
+    """For each update of a step. In each phase the rate falls to 0 over the second half."""
+    xp, late = namespace(step), step >= _PRUNING_STEP
+    first, end = xp.where(late, _PRUNING_STEP, 0), xp.where(late, _STEPS, _PRUNING_STEP)
+    done = (step - first + np.arange(_UPDATES) / _UPDATES) / (end - first)
+    return xp.where(late, 0.5, 1) * xp.minimum(2 - 2 * done, 1)
+
+
+def _descend(
+    problem: _Problem, rows: Rows, state: _State, batches: Array, weights: Array, rates: Array
+) -> tuple[_State, Array]:
+    """Finds the neighbours of the rows in `batches` afresh, then makes the updates."""
+    sites, n = problem.sites, len(rows.evidence)
+    held_out = jax.tree.map(lambda field: field[batches], rows.held_out)
+    moved = sites._replace(points=mapped(state.params.map(state.kept), sites.points))
+    asked = rows.held_out if n < len(batches) else held_out  # each row is searched for once
+    k = local_gp.WIDTH_NEIGHBORS
+    lists = nearest_sites(moved, problem.metric, moved.points[asked.site], k, asked, exact=False)
+    lists = lists[batches] if n < len(batches) else lists
+    if not is_traced(lists):  # the updates only gather from the sites, so padding costs nothing
+        size = padded_size(n, (2048, 8192, 32768), 1)
+        problem = problem._replace(sites=jax.tree.map(lambda field: grown(field, size), sites))
+    per_row = (held_out, lists, weights)
+    per_update = jax.tree.map(
+        lambda field: field.reshape(_UPDATES, _BATCH, *field.shape[1:]), per_row
+    )
+    return _updates(problem, state, per_update, rates)
+
+
+@hot
+def _updates(problem: _Problem, state: _State, batches: Any, rates: Array) -> tuple[_State, Array]:
+    """Also gives each batch's weighted sum of squared errors, and its weight."""
+    mixing_rate = 0.03 * jnp.minimum(1, 16 / problem.is_column.sum())
+
+    def update(state: _State, each: tuple[Any, Array]) -> tuple[_State, Array]:
+        (held_out, lists, weights), rate = each
+
+        def loss(params: _Params) -> tuple[Array, Array]:
+            params = devices.averaged_over_devices(params)
+            errors = _squared_errors(problem, params, state.kept, held_out, lists)
+            sums = jnp.stack([errors @ weights, weights.sum()])
+            return _risk(*sums) + _penalty(params, problem.is_column) / problem.size, sums
+
+        gradient, sums = jax.grad(loss, has_aux=True)(state.params)
+        gradient = jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), gradient)
+        steps, adam = _ADAM.update(gradient, state.adam)
+        mixing = optax.tree.scale(-rate * mixing_rate, steps.mixing)
+        steps = optax.tree.scale(-rate * 0.08, steps)._replace(mixing=mixing)
+        return _State(optax.apply_updates(state.params, steps), adam, state.kept), sums
+
+    return lax.scan(update, state, (batches, rates))
+
+
+def _squared_errors(
+    problem: _Problem, params: _Params, kept: Array, held_out: HeldOut, lists: Array
+) -> Array:
+    sites, predict = problem.sites, jax.vmap(local_gp.posterior_mean, (None, 0, 0, 0))
+
+    def on_tile(tile: tuple[HeldOut, Array]) -> Array:
+        held_out, lists = tile
+        offsets = offsets_to(problem.metric, sites.points[held_out.site], sites.points[lists])
+        offsets = mapped(params.map(kept), offsets)
+        mean, *_ = predict(params.kernel, offsets, *values_at(sites, lists, held_out))
+        return ((mean - held_out.y) ** 2).sum(1)
+
+    return map_tiles(on_tile, (held_out, lists), tile_size(4096))
+
+
+def _risk(squares: Array, weight: Array) -> Array:
+    """½ ln MSE."""
+    return namespace(squares).log(safe_divide(squares, weight) + 1e-8) / 2
+
+
+def _penalty(params: _Params, is_column: Array) -> Array:
+    total = jnp.zeros(())
+    if params.log_scales is not None:
+        total += (
+            4 * ((params.log_scales - params.log_scales.mean(where=is_column)) ** 2) @ is_column
+        )
+    if params.mixing is not None:
+        total += 24 * is_column.sum() * (params.mixing**2).sum()
+    return total
+
+
+def _pruned(problem: _Problem, rows: Rows, state: _State, start: _State) -> _State:
+    """Drops the weakest columns if shuffling them costs less than their price; restarts Adam.
+
+    Shuffling tests what they say of y. Removing them would also upset the kernel's learned scale.
+    """
+    if state.params.log_scales is None:
+        return state._replace(adam=start.adam)
+    xp, points, n = namespace(state.kept), problem.sites.points, len(rows.evidence)
+    varies = xp.diag((points != points[0]).any(0).astype(points.dtype))
+    lengths = xp.linalg.norm(mapped(state.params.map(state.kept), varies), axis=1)
+    options = lengths >= _CUTS[:, None] * lengths.max()
+    others = points[(np.arange(n) + 1) % xp.maximum((problem.sites.weights > 0).sum(), 1)]
+    first = xp.arange(_UPDATES * _BATCH)
+    batches = xp.minimum(first, n - 1)
+    weights, still = rows.inlier_weight[batches] * (first < n), np.zeros(_UPDATES)
+
+    def cost(kept: Array) -> Array:
+        trial = problem._replace(
+            sites=problem.sites._replace(points=xp.where(kept, points, others))
+        )
+        _, errors = _descend(trial, rows, state, batches, weights, still)
+        return _risk(*errors.sum(0)) + _COLUMN_PRICE * kept.sum() / problem.size
+
+    costs = xp.nan_to_num(map_in_turn(cost, options), nan=np.inf)
+    return _State(state.params, start.adam, options[costs.argmin()])

@@ -1,0 +1,193 @@
+"""The first stage: scale the data, merge equal rows into sites, and say how to hold one row out."""
+
+import dataclasses
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from jkr._boundary import precision
+from jkr._core.numerics import cummax, namespace, safe_divide, segment_sum, take
+from jkr._core.wild import inliers, mean_and_sd
+from jkr._engine import leave_out, strays
+from jkr._engine.backend import stage
+from jkr._engine.data import Data
+from jkr.auto import gaps
+
+T = TypeVar("T")
+
+FOLDS = 16
+VALIDATION_ROWS = 2**16  # the most rows that are held out in turn, to judge the experts by
+_FENCE = 4.0  # in ranges of the central 98% of y
+_WILDEST_Y = 1e9  # in standard deviations; squares must stay finite
+
+
+class Scaling(NamedTuple):
+    """Standardises the columns. A single column keeps the user's units."""
+
+    gaps: gaps.Gaps
+    mean: Float[Array, " d"]
+    inverse_sd: Float[Array, " d"]  # 0 for a constant column
+
+
+class Target(NamedTuple):
+    """The user's y is `level + mean + sd·(standard y)`. One-hot classes have an sd of 1."""
+
+    level: Float[Array, " k"]
+    mean: Float[Array, " k"]
+    sd: Float[Array, " k"]
+    coarseness: Float[Array, ""]  # the spacing of floats at that level, over the sd
+
+
+class Sites(NamedTuple):
+    """The distinct points (within each group), in shuffled order, padded to n at weight 0."""
+
+    points: Float[Array, "n ..."]
+    y: Float[Array, "n k"]  # the mean of the site's rows
+    weights: Float[Array, " n"]  # their sum; 1 on average
+    labels: Int[Array, " n"]  # its group, or its own index
+
+
+class HeldOut(NamedTuple):
+    """What must be taken out of the sites to predict each of m rows honestly."""
+
+    site: Int[Array, " m"]
+    y: Float[Array, "m k"]
+    weight: Float[Array, " m"]  # taken from its site: its own and its copies'
+    label: Int[Array, " m"]  # sites with this label are left out whole
+    fold: Int[Array, " m"]  # the coarse cells give up this fold
+
+
+class Rows(NamedTuple):
+    """The training rows, in the sites' terms."""
+
+    held_out: HeldOut
+    inlier_weight: Float[Array, " n"]  # on the sites' scale; 0 if y is wild
+    precision: Float[Array, " n"]  # the weight, 1 on average
+    evidence: Float[Array, " n"]  # copies carry one row's worth between them; 0 if absent
+    groups: Int[Array, " n"] | None
+
+    @property
+    def counted(self) -> Float[Array, " n"]:
+        """How much each row's residual counts."""
+        return self.evidence * (self.inlier_weight > 0)
+
+
+@stage
+def clean(data: Data, *, given_metric: bool) -> tuple[Data, Scaling | None]:
+    """Sets aside the few rows with a wild cell, and scales the columns by the others."""
+    data = data.cleaned()
+    if given_metric:
+        return strays.without_strays(data, strays.inlier_rows(data)[:, None]), None
+    are_inliers = inliers(data.X, data.weights > 0)
+    data = strays.without_strays(data, are_inliers)
+    mean, sd = mean_and_sd(data.X, data.weights[:, None] * are_inliers)
+    if data.X.shape[1] == 1:
+        mean, sd = 0 * mean, 0 * sd + 1
+    closing = gaps.find(data.X, are_inliers & (data.weights > 0)[:, None])
+    return data, Scaling(closing, mean, safe_divide(1, sd))
+
+
+def scaled(scaling: Scaling | None, points: Array) -> Array:
+    if scaling is None:
+        return points
+    return (scaling.gaps.closed(points) - scaling.mean) * scaling.inverse_sd
+
+
+@stage
+def standardize(
+    data: Data, scaling: Scaling | None, *, classes: bool
+) -> tuple[Data, Target, Sites, Rows]:
+    """The rows, shuffled and in standard units; and the sites that they merge into."""
+    data = leave_out.in_shuffled_order(data)
+    is_inlier = data.weights > 0 if classes else _has_inlying_y(data)
+    inlying = dataclasses.replace(data, weights=data.weights * is_inlier)
+    mean, sd = mean_and_sd(data.y, inlying.weights[:, None])
+    target = Target(data.level, mean, 0 * sd + 1 if classes else sd, precision.of_y(inlying))
+    y = safe_divide(data.y - mean, target.sd).clip(-_WILDEST_Y, _WILDEST_Y).astype(data.y.dtype)
+    data = dataclasses.replace(data, X=scaled(scaling, data.X), y=y, level=0 * data.level)
+    return data, target, *_merge(data, is_inlier)
+
+
+def _has_inlying_y(data: Data) -> Array:
+    """False for a row whose y is so wild that it would swamp any sum it joins."""
+    xp, count = namespace(data.y), (data.weights > 0).sum()
+    ordered = xp.sort(xp.where(data.weights[:, None] > 0, data.y, np.inf), 0)
+    trim = xp.where(count >= 20, xp.maximum(count // 100, 1), 0)
+    low, high = ordered[trim], ordered[count - 1 - trim]
+    beyond = (xp.maximum(low - data.y, data.y - high) > _FENCE * (high - low)) & (high > low)
+    return ~beyond.any(1) & (strays.without_strays(data, strays.inliers_of_y(data)).weights > 0)
+
+
+def _merge(data: Data, is_inlier: Array) -> tuple[Sites, Rows]:
+    xp, n, present = namespace(data.X), len(data.X), data.weights > 0
+    index = xp.arange(n, dtype=np.int32)
+    keys = [data.X] if data.groups is None else [data.X, data.groups]
+    leader = leave_out.first_copy(present, *keys)
+    site = ((leader == index).cumsum() - 1)[leader].astype(np.int32)
+    heads = segment_sum(xp.where(leader == index, index, 0), site, n)
+
+    site_weights = segment_sum(data.weights, site, n)
+    unit = safe_divide((site_weights > 0).sum(), data.weights.sum())
+    weights, site_weights = data.weights * unit, site_weights * unit
+    # About the first row's y, so that a site of equal rows has exactly their value.
+    excess = segment_sum(weights[:, None] * (data.y - data.y[leader]), site, n)
+    site_y = data.y[heads] + safe_divide(excess, site_weights[:, None])
+    labels = index if data.groups is None else data.groups[heads]
+
+    run, ones = leave_out.tuning_labels(data)[0], 1.0 * present
+    copies = segment_sum(ones, run, n)[run]
+    empties_its_site = (copies >= segment_sum(ones, site, n)[site]) | (data.groups is not None)
+    if data.groups is None:
+        fold = run % FOLDS
+    else:
+        fold = (segment_sum(ones, data.groups, n) > 0).cumsum()[data.groups] % FOLDS
+    held_out = HeldOut(
+        site=site,
+        y=data.y,
+        weight=segment_sum(weights, run, n)[run],
+        label=xp.where(empties_its_site, labels[site], -1),
+        fold=fold.astype(np.int32),
+    )
+    mean_one = data.weights * safe_divide(data.size, data.weights.sum())
+    rows = Rows(held_out, weights * is_inlier, mean_one, safe_divide(ones, copies), data.groups)
+    return Sites(data.X[heads], site_y, site_weights, labels), rows
+
+
+def nothing_held_out(m: int, y: Array) -> HeldOut:
+    """For queries: a site and a label that no row has, and the sum over all the folds."""
+    site, label, fold = (np.full(m, each, np.int32) for each in (-3, -1, FOLDS))
+    held_out = HeldOut(site, np.zeros((m, y.shape[1]), y.dtype), np.zeros(m, y.dtype), label, fold)
+    return jax.tree.map(namespace(y).asarray, held_out)
+
+
+def validation_part(rows: T) -> T:
+    """The first of the shuffled rows; or the first sites, which are theirs."""
+    return jax.tree.map(lambda field: field[:VALIDATION_ROWS], rows)
+
+
+def values_at(
+    sites: Sites, index: Int[Array, "m J"], held_out: HeldOut
+) -> tuple[Float[Array, "m J k"], Float[Array, "m J"]]:
+    """The y and the weights of each query's listed sites, less what is held out."""
+    xp, y, weights = (
+        namespace(index),
+        take(sites.y, index),
+        take(sites.weights, index) * (index >= 0),
+    )
+    taken = (index == held_out.site[:, None]) * held_out.weight[:, None]
+    left = xp.where(weights - taken > 1e-6 * weights, weights - taken, 0)
+    return y + safe_divide(taken, left)[..., None] * (y - held_out.y[:, None]), left
+
+
+def inlying_sites(sites: Sites, rows: Rows) -> Sites:
+    """With weight 0 at each site that holds a wild y."""
+    weights = segment_sum(rows.inlier_weight, rows.held_out.site, len(sites.weights))
+    return sites._replace(weights=sites.weights * (weights > 0.9999 * sites.weights))
+
+
+def first_at_its_site(site: Int[Array, " m"]) -> Any:
+    """Sites are numbered in the order of their first rows."""
+    return namespace(site).diff(cummax(site), prepend=-1) > 0
