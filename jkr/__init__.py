@@ -7,6 +7,7 @@ from jkr import kernels, metrics, rules, vsm
 from jkr.auto.api import fit, fit_classifier
 from jkr.auto.model import Model, Prediction
 from jkr.auto.prediction import feature_importance, predict, predict_interval, predict_labels
+from jkr.auto.storage import load, save
 from jkr.cross_validation import cv_bandwidth
 from jkr.lepski import Rule, Selection, admissible_bandwidths, select_bandwidth, sigma_hat
 from jkr.neighbors import nearest_neighbors
@@ -37,6 +38,7 @@ __all__ = [
     "kernel_estimate",
     "kernel_path",
     "kernels",
+    "load",
     "local_fit",
     "loo_estimate",
     "metrics",
@@ -45,6 +47,7 @@ __all__ = [
     "predict_interval",
     "predict_labels",
     "rules",
+    "save",
     "select_bandwidth",
     "sigma_hat",
     "smoother_weights",

@@ -15,11 +15,11 @@ from jkr._engine.pairs import View, over_pairs
 from jkr._engine.solve import terms
 from jkr.cross_validation import HeldOutRows
 from jkr.kernels import Kernel, box
-from jkr.lepski import Intersection, Rule
+from jkr.lepski import Rule
 
 KNOTS = 48
 _HELD_OUT = 8192
-_WIDTH_FACTORS = 2.0 ** np.arange(-3, 6)  # κ
+_WIDTH_FACTORS = [2.0**i for i in range(-3, 6)]  # κ
 _STANDARD_ERRORS = 1.0  # by which adapting must win, since it is the best of many tries
 
 
@@ -58,7 +58,7 @@ def calibrate(
         risks = rows.risk(errors_by_cap(*trial))
         return risks.min(), knots - 1 - jnp.argmin(risks[::-1])
 
-    trials = jnp.stack(jnp.meshgrid(_WIDTH_FACTORS, grid[::2]), -1).reshape(-1, 2)
+    trials = jnp.stack(jnp.meshgrid(jnp.array(_WIDTH_FACTORS), grid[::2]), -1).reshape(-1, 2)
     risks, caps = lax.map(best_cap, trials)
     (factor, narrowest), cap = trials[jnp.argmin(risks)], caps[jnp.argmin(risks)]
 
@@ -81,19 +81,19 @@ def calibrate(
 def _errors_by_cap(
     rule: Rule, means: Array, variances: Array, allowed: Array, errors: Array
 ) -> Array:
-    """`(H, rows)`: each held-out row's error if the procedure may go no wider than each bandwidth."""
+    """`(H, rows)`: each held-out row's error if ĥ may be no wider than each bandwidth."""
 
-    def widen(
-        state: tuple[Intersection, Array], at_h: tuple[Array, ...]
-    ) -> tuple[tuple[Intersection, Array], Array]:
-        common, qualifies = state[0].meet(rule, *at_h[:3])
-        error = jnp.where(qualifies, at_h[3], state[1])
-        return (common, error), error
+    # With the rows on a second axis, which `qualifying` takes as it comes.
+    qualifies = lepski.qualifying(rule, means, variances, allowed)
+    first = jnp.where(allowed, jnp.arange(len(allowed))[:, None], len(allowed) - 1).min(
+        0, keepdims=True
+    )
 
-    index = jnp.arange(len(allowed))[:, None]
-    first = jnp.where(allowed, index, len(allowed) - 1).min(0, keepdims=True)
-    start = lepski.everything(means.shape[1:]), jnp.take_along_axis(errors, first, 0)[0]
-    return lax.scan(widen, start, (means, variances, allowed, errors))[1]
+    def widen(error: Array, at_h: tuple[Array, Array]) -> tuple[Array, Array]:
+        error = jnp.where(*at_h, error)
+        return error, error
+
+    return lax.scan(widen, jnp.take_along_axis(errors, first, 0)[0], (qualifies, errors))[1]
 
 
 def _noise_variances(data: Data, rows: HeldOutRows) -> Array:

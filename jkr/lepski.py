@@ -5,12 +5,15 @@ Widen the bandwidth while the intervals Dₕ = fₕ(x) ± √(2σ̂ₕ) have a p
 """
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, Int
 
 from jkr._boundary import inputs, padding, precision
 from jkr._boundary.padding import Batch
@@ -135,53 +138,72 @@ def select_bandwidth(
     return asked.restored(_select(data, asked.points, rule, mesh=devices.checked(mesh)))
 
 
-class Intersection(NamedTuple):
-    """What the intervals so far have in common, in each output (the last axis)."""
-
-    low: Array
-    high: Array
-
-    def holds(self) -> Array:
-        return (self.low <= self.high).all(-1)
-
-    def meet(
-        self, rule: Rule, mean: Array, variance: Array, admissible: Array
-    ) -> tuple["Intersection", Array]:
-        """Takes in the next wider Dₕ, and says whether its h qualifies for ĥ."""
-        half_width = jnp.where(admissible[..., None], rule.half_width(variance), jnp.inf)
-        met = Intersection(
-            jnp.maximum(self.low, mean - half_width), jnp.minimum(self.high, mean + half_width)
-        )
-        return met, admissible & (met if rule.inclusive else self).holds()
+# The procedure, for one query. The first axis runs over the bandwidths, from the narrowest.
 
 
-def everything(shape: tuple[int, ...]) -> Intersection:
-    return Intersection(jnp.full(shape, -jnp.inf, float), jnp.full(shape, jnp.inf, float))
+def _sigma_hat(rule: Rule, counts: Float[Array, " H"]) -> Float[Array, " H"]:
+    """σ̂ₕ, from N(`variance_radius`·h)."""
+    return safe_divide(rule.variance, counts, jnp.inf)
+
+
+def _admissible(rule: Rule, counts: Float[Array, " H"]) -> Bool[Array, " H"]:
+    """Ĥₓ, from N(`count_radius`·h)."""
+    h = rule.bandwidths
+    admissible = (h >= rule.narrowest) & (counts > 0) & (counts >= rule.least_count)
+    is_first = jnp.arange(len(h)) == jnp.argmax(admissible)
+    return admissible & ((h <= rule.widest) | is_first)
+
+
+def intervals(
+    rule: Rule, f: Float[Array, "H k"], sigma_hat: Float[Array, " H"]
+) -> tuple[Array, Array]:
+    """Dₕ = fₕ(x) ± √(2σ̂ₕ), in each output."""
+    return f - rule.half_width(sigma_hat), f + rule.half_width(sigma_hat)
+
+
+def _h_hat(rule: Rule, f: Array, sigma_hat: Array, admissible: Array) -> Int[Array, ""]:
+    """The place of ĥ in the grid: the last that qualifies; or, if none does, the top."""
+    qualifies = qualifying(rule, f, sigma_hat, admissible)
+    return len(qualifies) - 1 - jnp.argmax(qualifies[::-1])
+
+
+def qualifying(rule: Rule, f: Array, sigma_hat: Array, admissible: Array) -> Bool[Array, " H"]:
+    """The h in Ĥₓ whose narrower Dₕ′, with h′ in Ĥₓ, have a common point."""
+
+    def widen(common: tuple[Array, Array], at_h: Any) -> tuple[tuple[Array, Array], Array]:
+        low, high = intervals(rule, *at_h)
+        met = jnp.maximum(common[0], low), jnp.minimum(common[1], high)
+        low, high = met if rule.inclusive else common
+        return met, (low <= high).all(-1)
+
+    line = jnp.full(f.shape[1:], -jnp.inf, f.dtype), jnp.full(f.shape[1:], jnp.inf, f.dtype)
+    return admissible & lax.scan(widen, line, (f, jnp.where(admissible, sigma_hat, jnp.inf)))[1]
 
 
 def as_counts(data: Data, kernel: Kernel, masses: Array) -> Array:
-    """Σ wK as a number of rows: n μₙ(B) for the box."""
+    """Σ wK as a number of rows: N(h) = n μₙ(B(x, h)) for the box."""
     return masses * safe_divide(data.size, data.weights.sum() * kernel(0.0))
 
 
 def _bounds(
     data: Data, points: Array, rule: Rule, masses: Array | None = None
 ) -> tuple[Array, Array]:
-    """σ̂ₕ and Ĥₓ. `masses` are those of the rule's kernel, if they are at hand."""
-    kernel = rule.kernel if rule.smooth_counts else box
-    sums = {}
-    if masses is not None and (rule.smooth_counts or rule.kernel.is_box):
-        sums[1.0] = masses
-    rows = dataclasses.replace(data, y=data.y[:, :0])
-    for radius in sorted({rule.variance_radius, rule.count_radius} - set(sums)):
-        sums[radius] = estimates.path(rows, points, radius * rule.bandwidths, kernel, 0).mass
-    variance = safe_divide(
-        rule.variance, as_counts(data, kernel, sums[rule.variance_radius]), jnp.inf
+    """σ̂ₕ and Ĥₓ at each point. `masses` are those of the rule's kernel, if they are at hand."""
+    kernel, rows = (
+        rule.kernel if rule.smooth_counts else box,
+        dataclasses.replace(data, y=data.y[:, :0]),
     )
-    count = as_counts(data, kernel, sums[rule.count_radius])
-    allowed = (rule.bandwidths >= rule.narrowest) & (count > 0) & (count >= rule.least_count)
-    first = jnp.arange(len(rule.bandwidths)) == jnp.argmax(allowed, 1)[:, None]
-    return variance, allowed & ((rule.bandwidths <= rule.widest) | first)
+
+    @functools.cache
+    def counts(radius: float) -> Array:
+        if radius == 1 and masses is not None and (rule.smooth_counts or rule.kernel.is_box):
+            return as_counts(data, kernel, masses)
+        return as_counts(
+            data, kernel, estimates.path(rows, points, radius * rule.bandwidths, kernel, 0).mass
+        )
+
+    admissible = jax.vmap(_admissible, (None, 0))(rule, counts(rule.count_radius))
+    return _sigma_hat(rule, counts(rule.variance_radius)), admissible
 
 
 def _prepare(
@@ -236,13 +258,9 @@ def choose(data: Data, points: Array, rule: Rule, left_out: LeftOut | None = Non
     )
     variances, admissible = _bounds(data, points, rule, masses)
 
-    def widen(common: Intersection, at_h: tuple[Array, Array, Array]) -> tuple[Intersection, Array]:
-        return common.meet(rule, *at_h)
-
-    by_bandwidth = lax.stop_gradient((means.swapaxes(0, 1), variances.T, admissible.T))
-    _, qualifies = lax.scan(widen, everything(means[:, 0].shape), by_bandwidth)
-    # The last that qualifies; or, if none does, the top of the grid.
-    chosen = len(qualifies) - 1 - jnp.argmax(qualifies[::-1], 0)
+    chosen = jax.vmap(_h_hat, (None, 0, 0, 0))(
+        rule, *lax.stop_gradient((means, variances)), admissible
+    )
     at = (jnp.arange(len(chosen)), chosen)
     return Choice(means[at], rule.bandwidths[chosen], variances[at], masses[at], admissible.any(1))
 

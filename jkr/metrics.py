@@ -331,6 +331,33 @@ cosine = Cosine()
 hamming = Hamming()
 
 
+# By the names that stored models use.
+BUILT_IN: dict[str, Any] = {
+    kind.__name__.lower(): kind
+    for kind in (
+        Euclidean,
+        Scaled,
+        Linear,
+        Manhattan,
+        Chebyshev,
+        Periodic,
+        Haversine,
+        Cosine,
+        Hamming,
+        Gower,
+    )
+}
+
+
+def rebuilt(name: str | None, parameters: list[Any], own: MetricLike | None) -> Metric:
+    """A stored model's metric. With no name it was the user's `own`."""
+    if name is None and own is None:
+        raise ValueError(
+            "the model has a metric of your own, which no file holds; pass it as metric="
+        )
+    return as_metric(own) if name is None and own is not None else BUILT_IN[str(name)](*parameters)
+
+
 def _parameter(value: ArrayLike, name: str, ranks: tuple[int, ...]) -> Array:
     array = numeric(value, name)
     if array.ndim not in ranks:

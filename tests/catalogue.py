@@ -162,6 +162,8 @@ RUN_BY_OTHERS = {
         "predict_labels",
         "predict_interval",
         "feature_importance",
+        "save",
+        "load",
     ),
 }
 

@@ -136,7 +136,9 @@ def test_halves_are_accumulated_in_float32(name):
 def test_every_matmul_has_full_precision_on_gpu_and_tpu(name):
     entry = FUNCTIONS[name]
     function = jax.value_and_grad(first_array(name)) if entry.differentiable else entry.call
-    assert [dot for dot in dots(function, inputs()) if not is_full_precision(dot)] == []
+    found = dots(function, inputs())
+    assert found or name in ("vsm.init", "ball_mass"), "the search for matmuls has gone blind"
+    assert [dot for dot in found if not is_full_precision(dot)] == []
 
 
 def test_a_quadratic_under_a_users_matmuls_has_full_precision():

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jkr.auto.cells import Near
 from support import assert_close, dots, is_full_precision
 
 import jkr
 from jkr import Status
-from jkr.auto import ladder, ridge
+from jkr._core.compiling import compiled
+from jkr.auto.experts import local_gp, local_polynomial
+from jkr.auto.neighborhoods import Neighborhood
 
 GRID = np.linspace(0.01, 0.99, 500)
 
@@ -91,12 +92,16 @@ def test_the_bandwidth_narrows_at_a_jump_and_has_the_users_units(on_curve):
     )
 
 
-def test_the_ladder_is_weighted_least_squares(rng):
-    offsets, y, w = rng.normal(size=(64, 2)), rng.normal(size=(64, 1)), rng.uniform(1, 2, 64)
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_the_local_polynomials_are_weighted_least_squares(rng, place, outputs):
+    offsets, y, w = rng.normal(size=(64, 2)), rng.normal(size=(64, outputs)), rng.uniform(1, 2, 64)
     offsets = offsets[np.argsort((offsets**2).sum(1))]
-    distances, rungs = np.linalg.norm(offsets, axis=1), ladder.rungs(2, True)
-    near = Near(*(jnp.asarray(each[None]) for each in (np.arange(64), distances, offsets, y, w)))
-    found = np.reshape(ladder.climb(near, True).mean, (3, len(rungs)))
+    distances, rungs = np.linalg.norm(offsets, axis=1), local_polynomial.neighbor_counts(2, True)
+    near = Neighborhood(
+        *(place(each[None, None]) for each in (np.arange(64), distances, offsets, y, w))
+    )
+    found = np.reshape(local_polynomial.on_cells(near).mean[..., 0], (3, len(rungs)))
     for (degree, rung), value in np.ndenumerate(found):
         a, b = (offsets / (1.001 * distances[rungs[rung]])).T
         design = np.c_[np.ones(64), a, b, a * a, a * b, b * b][:, : (1, 3, 6)[degree]]
@@ -106,7 +111,7 @@ def test_the_ladder_is_weighted_least_squares(rng):
         assert_close(value, solved[0, 0])
 
 
-def test_the_local_ridge_and_its_gradient(rng, x64):
+def test_the_local_gp_and_its_gradient(rng, x64):
     offsets, y = rng.normal(size=(40, 3)), rng.normal(size=(40, 1))
 
     def plain(offsets):
@@ -115,9 +120,9 @@ def test_the_local_ridge_and_its_gradient(rng, x64):
         K = 1 + np.exp(-abs(gaps).sum(2) / 3**0.5) / 2 + np.exp(-(gaps**2).sum(2)) / 2
         return K[-1, :-1] @ np.linalg.solve(K[:-1, :-1] + (np.exp(-2) + 1e-4) * np.eye(40), y[:, 0])
 
-    ours = jax.jit(
+    ours = compiled(
         jax.value_and_grad(
-            lambda o: ridge.local_ridge(ridge.starting_shape(), o, y, np.ones(40)).mean[0, 0]
+            lambda o: local_gp.posterior_mean(local_gp.initial(3, float), o, y, np.ones(40))[0][0]
         )
     )
     (value, gradient), step = ours(offsets), 1e-6 * rng.normal(size=offsets.shape)
@@ -163,13 +168,16 @@ def test_the_other_methods_are_the_existing_functions(method):
     model = jkr.fit(x, y, method=method)
     if method == "lepski":
         expected = jkr.select_bandwidth(x, y, GRID, jkr.rules.calibrated(x, y)).mean
-    elif method == "vsm":
-        expected = jkr.vsm.predict(jkr.vsm.Params(np.zeros(1), model.method.log_r), x, y, GRID)
-    else:
-        degree = int(model.method.degree)
-        expected = jkr.kernel_estimate(
-            x, y, GRID, jkr.cv_bandwidth(x, y, degree=degree), degree=degree
+    elif method == "vsm":  # at the r with the least leave-one-out loss
+        trials = [jkr.vsm.Params(np.zeros(1), log_r) for log_r in np.linspace(-2, 1.5, 15)]
+        lists = jkr.vsm.neighbors(trials[0], x)
+        expected = jkr.vsm.predict(
+            min(trials, key=lambda p: jkr.vsm.loss(p, x, y, lists)), x, y, GRID
         )
+    else:  # at the degree with the least leave-one-out error
+        trials = [{"h": jkr.cv_bandwidth(x, y, degree=each), "degree": each} for each in (0, 1)]
+        best = min(trials, key=lambda each: np.mean((jkr.loo_estimate(x, y, **each) - y) ** 2))
+        expected = jkr.kernel_estimate(x, y, GRID, **best)
     assert_close(mean(model, GRID), expected, 2e-3)
     lower, upper = jkr.predict_interval(model, curve(1)[0])
     assert 0.84 < np.mean((lower <= curve(1)[1]) & (curve(1)[1] <= upper)) < 0.96
@@ -230,11 +238,13 @@ def test_predict_is_differentiable_in_the_queries():
     assert_close(slopes, 3 * np.cos(3 * queries) * (queries < 1), 0.15)
 
 
-@pytest.mark.parametrize("method", ["adaptive", "lepski", "vsm", "global"])
-def test_every_method_has_gradients_across_tiles(method):
-    model = jax.eval_shape(lambda *data: jkr.fit(*data, method=method), *table()[:2])
-    slopes = jax.grad(lambda queries, model: jkr.predict(model, queries).mean.sum())
-    assert jax.eval_shape(slopes, np.zeros((9000, 4), np.float32), model).shape == (9000, 4)
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("method", ["adaptive", "vsm", "global"])
+def test_gradients_across_tiles_are_the_slopes_of_a_plane(method):
+    X, _, queries = table(n=250, d=2)
+    model, queries = jkr.fit(X, X @ [2, -1], method=method), np.tile(0.8 * queries, (2, 1))
+    slopes = jax.grad(lambda q: jkr.predict(model, q).mean.sum())(queries)
+    assert_close(np.mean(slopes, 0), [2, -1], 0.2 if method == "vsm" else 0.02)
 
 
 def test_every_matmul_has_full_precision():

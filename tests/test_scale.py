@@ -46,6 +46,12 @@ def test_an_index_finds_what_the_dense_search_does(rng, metric, d):
     )
     np.testing.assert_allclose(many[0][FEW], few[0], 1e-5)
     assert np.mean(many[1][FEW] == few[1]) > 0.98
+    # A tree that always gave up would pass the above, through the dense search.
+    rows, asked = np.float32(X[weights > 0]), np.float32(queries[:50])
+    found, finished = tree.search_on_host(
+        5, rows, np.ones(len(rows), bool), jax.device_get(metric), asked, None
+    )
+    assert finished and np.mean(np.flatnonzero(weights)[found] == many[1][:50]) > 0.98
 
 
 @pytest.mark.parametrize("d", [1, 2])
@@ -60,9 +66,10 @@ def test_ties_go_by_index_and_groups_stay_out(rng, d, values, group):
     distances = np.where(labels[:600, None] == labels, np.inf, cdist(X[:600], X))
     expected = np.argsort(distances, 1, kind="stable")[:, :6]
     expected[np.take_along_axis(distances, expected, 1) == np.inf] = -1
-    np.testing.assert_array_equal(
-        search(X, present, metrics.euclidean, X[:600], 6, left_out), expected
-    )
+    for each in (search, nearest.search):  # compiled, and from Python
+        np.testing.assert_array_equal(
+            each(X, present, metrics.euclidean, X[:600], 6, left_out), expected
+        )
 
 
 @pytest.mark.parametrize(("n", "k"), [(65, 64), (257, 32), (3001, 64), (3001, 20)])

@@ -24,9 +24,8 @@ EXPECTED_FAILURES = {
 }
 
 
-# The adapters are blind to the method, and the checks compile a fit for each of some twenty shapes.
 @parametrize_with_checks(
-    [KernelRegressor(method="vsm"), KernelClassifier(method="vsm"), MetricLearner(method="vsm")],
+    [KernelRegressor(), KernelClassifier(), MetricLearner()],
     expected_failed_checks=lambda _: EXPECTED_FAILURES,
 )
 def test_estimator_checks(estimator, check):

@@ -134,7 +134,7 @@ def _from_series(series: nw.Series) -> Values:
         return Values(in_utc.to_numpy(), "time with a zone")
     if dtype.is_numeric() or dtype.is_temporal():
         return _from_array(series.to_numpy())
-    entries = np.array(series.to_list(), object)
+    entries = np.fromiter(series.to_list(), object)
     return (
         Values(entries, "category") if dtype in (nw.Categorical, nw.Enum) else _from_array(entries)
     )
@@ -231,7 +231,9 @@ def _encode(
             entries = each[~absent]
             if kind in ("mixed", "category"):
                 entries, kind = _from_array(entries)
-            if kind != column.kind and len(entries):
+            # A model of format 1 did not record which kind of time it had.
+            fits = kind == column.kind or (column.kind == "time" and kind in _TIMES)
+            if not fits and len(entries):
                 raise TypeError(
                     f"column {name!r} of {what} must hold a {column.kind} in each row, as in X; "
                     f"got a {kind}"

@@ -7,7 +7,7 @@ differently, and the guarded ones whose gradient stays finite.
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 T = TypeVar("T")
+Array: TypeAlias = Any  # NumPy's or JAX's; no static type covers the operators of both
 
 _IS_TRACER: dict[type, bool] = {}
 

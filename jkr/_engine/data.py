@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from jkr._core.compiling import pytree, static
 from jkr._core.numerics import (
+    Array,
     expand,
     finite_rows,
     is_traced,

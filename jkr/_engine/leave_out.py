@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jkr._core.numerics import cummax, namespace, stop_gradient, unpermute
+from jkr._core.numerics import Array, cummax, namespace, stop_gradient, unpermute
 from jkr._engine.data import Data
 
 # Copies of a row predict it perfectly, and pull any tuning to h = 0. Yet in discrete data most

@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 from jaxtyping import Float, Int
 
 from jkr._core.compiling import pytree
-from jkr._core.numerics import expand, namespace, safe_divide
+from jkr._core.numerics import Array, expand, namespace, safe_divide
 from jkr._engine.backend import stage
 from jkr.auto import aggregation, neighborhoods
 from jkr.auto.aggregation import Aggregation, Answer, Window

@@ -1,4 +1,4 @@
-"""Exponential weights: at each query, an expert counts by its leave-one-out loss on the rows around.
+"""Exponential weights: at a query, an expert counts by its leave-one-out loss on the rows around.
 
 f̂(x) = Σ w_c(x) f̂_c(x), with w_c(x) ∝ π_c exp(−RSS_c(x)/4σ²), averaged over windows of three scales.
 """
@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from jkr._core.numerics import (
+    Array,
     map_in_turn,
     namespace,
     safe_divide,
@@ -78,7 +79,7 @@ class Aggregation(NamedTuple):
         xp = namespace(losses)
         posteriors = _likelihoods(losses, self.allowed) * self.priors
         votes = self.votes / sum_last(posteriors)
-        weights = sum(votes[:, i, None] * posteriors[:, i] for i in range(len(self.votes)))
+        weights: Array = sum(votes[:, i, None] * posteriors[:, i] for i in range(len(self.votes)))
         if self.stacked is not None:
             weights = _STACKED_SHARE * self.stacked + (1 - _STACKED_SHARE) * weights
         means, measured = experts.mean.swapaxes(1, 2), experts.bandwidth > 0

@@ -7,10 +7,9 @@ they are fitted like any others. Values within the bulk do not move.
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 from jaxtyping import Bool, Float
 
-from jkr._core.numerics import cond, namespace, safe_divide
+from jkr._core.numerics import Array, cond, namespace, safe_divide
 
 
 class Gaps(NamedTuple):

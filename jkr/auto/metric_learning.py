@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import lax
 from jaxtyping import Bool, Float
 
 from jkr._core import devices
-from jkr._core.numerics import cond, is_traced, map_in_turn, namespace, safe_divide
+from jkr._core.numerics import Array, cond, is_traced, map_in_turn, namespace, safe_divide
 from jkr._engine.backend import hot, repeat, tile_size
 from jkr._engine.distances import offsets_to
 from jkr._engine.tiles import grown, map_tiles, padded_size, with_zero_columns
@@ -211,7 +211,7 @@ def _pruned(problem: _Problem, rows: Rows, state: _State, start: _State) -> _Sta
     xp, points, n = namespace(state.kept), problem.sites.points, len(rows.evidence)
     varies = xp.diag((points != points[0]).any(0).astype(points.dtype))
     lengths = xp.linalg.norm(mapped(state.params.map(state.kept), varies), axis=1)
-    options = lengths >= _CUTS[:, None] * lengths.max()
+    options = lengths >= _CUTS.astype(lengths.dtype)[:, None] * lengths.max()
     others = points[(np.arange(n) + 1) % xp.maximum((problem.sites.weights > 0).sum(), 1)]
     first = xp.arange(_UPDATES * _BATCH)
     batches = xp.minimum(first, n - 1)

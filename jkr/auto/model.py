@@ -53,7 +53,7 @@ class Fitted(NamedTuple):
     scaling: Scaling | None
     linear_map: LinearMap | None
     target: Target
-    index: Index
+    site_index: Index
     method: Adaptive | Baseline
     uncertainty: Uncertainty
     calibration: Float[Array, " 2"] | None  # of class probabilities

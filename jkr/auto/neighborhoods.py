@@ -10,11 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jkr._core.compiling import pytree, static
-from jkr._core.numerics import map_in_turn, namespace, safe_divide, segment_sum, take
+from jkr._core.numerics import Array, map_in_turn, namespace, safe_divide, segment_sum, take
 from jkr._engine.backend import fixed_tile, stage, tile_size
 from jkr._engine.distances import distances_to, offsets_to
 from jkr._engine.leave_out import LeftOut
@@ -130,7 +129,7 @@ def find(index: Index, queries: Array, held_out: HeldOut | None, count: int) -> 
         validated = nearest_sites(first, index.metric, queries, NEIGHBORS, held_out)
     cells = _nearest_cells(index, queries, NEIGHBORS) if index.capacities else None
     validated = validated[:, :NEIGHBORS]
-    tiles = {"tile": _TILE, "traced_tile": tile_size(NEIGHBORS * queries[0].size)}
+    tiles: dict[str, Any] = {"tile": _TILE, "traced_tile": tile_size(NEIGHBORS * queries[0].size)}
     distances = over_queries(
         lambda index, tile: distances_at(index, *tile),
         index,
@@ -142,12 +141,16 @@ def find(index: Index, queries: Array, held_out: HeldOut | None, count: int) -> 
 
 
 def over_tiles(function: Callable[..., T], shared: Any, queries: Any, what: str | None = None) -> T:
-    """Runs stages on tiles of `queries`. The first of `shared` is the `Index`."""
+    """Runs stages on tiles of `queries`. `shared` starts with the `Index`."""
     sites = shared[0].sites
     floats = 4096 + NEIGHBORS * (sites.points[0].size + sites.y.shape[1])
     floats += NEIGHBORS**2 * 2 * (sites.points[0].size > 1)
     tile = fixed_tile(_TILE if sites.points[0].size <= 256 else _TILE // 8)
-    sizes = {"tile": tile, "traced_tile": tile_size(floats), "numpy_below": COMPILED_FROM}
+    sizes: dict[str, Any] = {
+        "tile": tile,
+        "traced_tile": tile_size(floats),
+        "numpy_below": COMPILED_FROM,
+    }
     return over_queries(function, shared, queries, what=what, **sizes)
 
 
@@ -202,7 +205,8 @@ def distances_at(index: Index, queries: Array, listed: Int[Array, "m J"]) -> Flo
 
 def of_sites(index: Index, queries: Array, listed: Array, held_out: HeldOut) -> Neighborhood:
     """With offsets in the metric's own coordinates, if it has any."""
-    points, offsets = take(index.sites.points, listed), np.zeros((*listed.shape, 0), np.float32)
+    points = take(index.sites.points, listed)
+    offsets: Array = np.zeros((*listed.shape, 0), np.float32)
     if index.axes is not None:
         offsets = offsets_to(index.metric, queries, points)
     distances = distances_at(index, queries, listed)

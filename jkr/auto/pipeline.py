@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
 from jkr._boundary import precision
 from jkr._core.numerics import (
+    Array,
     cond,
     finite_rows,
     namespace,
@@ -94,7 +94,7 @@ def _fit(
         scaling=scaling,
         linear_map=linear_map,
         target=target,
-        index=index,
+        site_index=index,
         method=method,
         uncertainty=uncertainty.fit(rows, nearest, answer),
         calibration=None
@@ -116,7 +116,7 @@ class Asked(NamedTuple):
 def predict(fitted: Fitted, asked: Asked) -> tuple[Prediction, Array]:
     """Flat results, and the expected absolute residual of a new row."""
     # Enough queries to repay building a tree, and few enough to list their neighbours.
-    sizes = {"tile": 2**16, "traced_tile": 2**14, "numpy_below": np.inf}
+    sizes: dict[str, Any] = {"tile": 2**16, "traced_tile": 2**14, "numpy_below": np.inf}
     return over_queries(_predict_batch, fitted, asked, **sizes)
 
 
@@ -129,9 +129,9 @@ def _predict_batch(fitted: Fitted, asked: Asked) -> tuple[Prediction, Array]:
     hyperparameters = (
         fitted.method.experts.local_gp if isinstance(fitted.method, adaptive.Adaptive) else None
     )
-    nearest = neighborhoods.find(fitted.index, points, None, _neighbors_for(hyperparameters))
+    nearest = neighborhoods.find(fitted.site_index, points, None, _neighbors_for(hyperparameters))
     queries = Queries(
-        points, standard, prepare.nothing_held_out(len(points), fitted.index.sites.y), nearest
+        points, standard, prepare.nothing_held_out(len(points), fitted.site_index.sites.y), nearest
     )
 
     # 3. Ask the experts, and weigh them. 4. Return to the user's units, with error bars and flags.
@@ -141,7 +141,7 @@ def _predict_batch(fitted: Fitted, asked: Asked) -> tuple[Prediction, Array]:
         index, fitted = shared
         return _finish(fitted, *tile, fitted.method.answer(index, tile[1]))
 
-    return neighborhoods.over_tiles(on_tile, (fitted.index, fitted), (asked, queries))
+    return neighborhoods.over_tiles(on_tile, (fitted.site_index, fitted), (asked, queries))
 
 
 @stage
@@ -153,34 +153,35 @@ def _finish(
     if fitted.calibration is not None:
         mean = uncertainty.calibrated(mean, *fitted.calibration)
     scale = fitted.uncertainty.scale(nearest, answer)
-    stderr = fitted.uncertainty.stderr(fitted.index.sites, nearest, answer, scale)
+    stderr = fitted.uncertainty.stderr(fitted.site_index.sites, nearest, answer, scale)
+    points, valid = fitted.ends.ask(asked.points)
     results = (
         mean,
         target.sd * stderr,
+        target.sd * scale,
         answer.bandwidth,
         safe_divide(1, answer.variance),
-        target.sd * scale,
     )
-    points, valid = fitted.ends.ask(asked.points)
-    *results, scale = nan_unless(valid & (nearest.sites[:, 0] != -2), fitted.ends.checked(results))
+    valid = valid & (nearest.sites[:, 0] != -2)
+    mean, stderr, scale, h, neighbors = nan_unless(valid, fitted.ends.checked(results))
 
     unclipped = mapped(fitted.linear_map, prepare.scaled(fitted.scaling, points))
-    gap = neighborhoods.distances_at(fitted.index, unclipped, nearest.sites[:, :1])[:, 0]
+    gap = neighborhoods.distances_at(fitted.site_index, unclipped, nearest.sites[:, :1])[:, 0]
     ends, inside = (
         dataclasses.replace(fitted.ends, metric=fitted.metric),
         _within_the_ends(fitted, points),
     )
-    spacing, h = precision.spacing(ends, inside + asked.rounded_at)[0], answer.bandwidth
+    spacing, _ = precision.spacing(ends, inside + asked.rounded_at)
     status = answer.status | flags(
         EXTRAPOLATED=(gap > fitted.reach) | asked.unseen,
         LOW_PRECISION=((spacing > 0.01 * h) & (h > 0)) | (target.coarseness > 0.01),
     )
-    status = xp.where(finite_rows(results[0]), status, flags(NON_FINITE=True))
-    return Prediction(*results, status), scale
+    status = xp.where(finite_rows(mean), status, flags(NON_FINITE=True))
+    return Prediction(mean, stderr, h, neighbors, status), scale
 
 
 def _within_the_ends(fitted: Fitted, points: Array) -> Array:
-    """Beyond the data the default holds the value at their edge, where polynomials would run away."""
+    """Beyond the data the default holds the value at their edge, as polynomials run away."""
     xp, (low, high), points = namespace(points), fitted.ends.X, fitted.ends.ask(points).points
     if not (isinstance(fitted.method, adaptive.Adaptive) and fitted.ends.metric.monotone):
         return points

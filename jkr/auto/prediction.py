@@ -84,9 +84,9 @@ def feature_importance(model: Model) -> Array:
 
     The indicators of a categorical column are summed. Columns that say the same share the credit.
     """
-    if _checked(model).fitted.importance is None:
+    shares, schema = _checked(model).fitted.importance, model.description.schema
+    if shares is None:
         raise TypeError("model has a metric with no column weights; fit it with metric=None")
-    schema, shares = model.description.schema, model.fitted.importance
     if schema.columns is None and schema.varying is None:
         return shares
     shares, owners = schema.with_constant_columns(to_numpy(shares)), schema.owners()

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax import Array
 from jaxtyping import Float, Int
 
 from jkr._boundary import precision
-from jkr._core.numerics import cummax, namespace, safe_divide, segment_sum, take
+from jkr._core.numerics import Array, cummax, namespace, safe_divide, segment_sum, take
 from jkr._core.wild import inliers, mean_and_sd
 from jkr._engine import leave_out, strays
 from jkr._engine.backend import stage

@@ -6,10 +6,9 @@ A row beside a true jump has neighbours that agree with it. A wild row has none.
 import dataclasses
 
 import numpy as np
-from jax import Array
 from jaxtyping import Bool, Int
 
-from jkr._core.numerics import namespace
+from jkr._core.numerics import Array, namespace
 from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut, tuning_labels
 from jkr._engine.nearest import nearest

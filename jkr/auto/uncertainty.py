@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jaxtyping import Float
 
-from jkr._core.numerics import namespace, safe_divide, safe_sqrt, segment_sum, sum_last, take
+from jkr._core.numerics import Array, namespace, safe_divide, safe_sqrt, segment_sum, sum_last, take
 from jkr._engine.backend import hot, stage
 from jkr.auto.aggregation import Answer, window
 from jkr.auto.neighborhoods import Nearest
@@ -18,7 +18,7 @@ _WINDOWS = np.array([[12], [63]])
 _MOST_SCORES = 8192
 # Leaving a row out moves the experts by its own residual, so their spread can look like a perfect
 # sign of it. At a new row it is not, and so its coefficient has a cap.
-_LARGEST_COEFFICIENTS = np.array([np.inf, np.inf, np.inf, 2])
+_LARGEST_COEFFICIENTS = (np.inf, np.inf, np.inf, 2.0)
 _EVEN_SHARES = np.array(
     [[1], [0.999], [0.99], [0.9], [0.7], [0.5], [0.3], [0.1], [0.03], [0.01], [0]]
 )
@@ -125,7 +125,9 @@ def _fit_scale(features: Array, sizes: Array, weights: Array) -> Float[Array, "k
             jnp.einsum("n,nk,nkf->kf", weights, each, features)
             for each in (sizes * inverse**2, inverse)
         )
-        return jnp.minimum(coefficients * safe_divide(pull, push, 1), _LARGEST_COEFFICIENTS)
+        return jnp.minimum(
+            coefficients * safe_divide(pull, push, 1), jnp.array(_LARGEST_COEFFICIENTS)
+        )
 
     return lax.fori_loop(0, 100, step, jnp.full(features.shape[1:], 0.25))
 
@@ -207,5 +209,7 @@ def _least_log_loss(probabilities: Array, truth: Array, weights: Array) -> Array
         prior = 4 * jnp.log(trial[0]) ** 2  # holds γ at 1 where the rows say little
         return prior - weights @ (doubted * jnp.log(calibrated(probabilities, *trial))).sum(1)
 
-    trials = jnp.stack(jnp.meshgrid(_POWERS, _FLOORS), -1).reshape(-1, 2)
+    trials = jnp.stack(
+        jnp.meshgrid(_POWERS.astype(truth.dtype), _FLOORS.astype(truth.dtype)), -1
+    ).reshape(-1, 2)
     return trials[jnp.argmin(lax.map(log_loss, trials))]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, Int
 
 from jkr._boundary import inputs, padding, precision
 from jkr._core.arrays import count, numeric, positive, require, scalar, to_float
@@ -21,6 +22,8 @@ from jkr.metrics import Scaled, euclidean
 NEIGHBORS = 10  # J
 STABILIZER = 0.1  # λ
 FARTHEST = 1e15  # keeps the square of a wild cell finite
+_UNDERFLOW = 80  # exp(−80) is next to nothing in float32
+_LEAST_SIGMA = 1e-9  # below it, the gradient of a quotient would overflow
 IGNORED = -60.0  # the log weight of a constant column: finite for optax, and 0 once squared
 
 
@@ -138,50 +141,66 @@ def predict(
     return asked.restored(means)
 
 
-def variable_kernel(squares: Array, weights: Array, log_r: Array) -> tuple[Array, Array]:
-    """The shares nⱼ/Σnⱼ of one query's neighbours, and σ. `squares` are dⱼ², nearest first."""
-    present = weights > 0
+# Lowe's formulas, for one query and its J neighbours, nearest first.
+
+
+def _d_squared(params: Params, query: Float[Array, " d"], neighbors: Float[Array, "J d"]) -> Array:
+    """dⱼ² = Σₖ wₖ² (xₖ − cⱼₖ)²."""
+    gaps = (neighbors - query) * jnp.exp(params.log_weights)
+    return (gaps.clip(-FARTHEST, FARTHEST) ** 2).sum(1)
+
+
+def _sigma(log_r: Array, d_squared: Float[Array, " J"], present: Bool[Array, " J"]) -> Array:
+    """σ = (r/M) Σ dₘ over the nearest M = J/2."""
     M = jnp.maximum(present.sum() // 2, 1)
-    sigma = (
-        jnp.exp(log_r)
-        * jnp.where(present & (jnp.cumsum(present) <= M), safe_sqrt(squares), 0).sum()
-        / M
+    among_first = present & (jnp.cumsum(present) <= M)
+    return jnp.exp(log_r) * jnp.where(among_first, safe_sqrt(d_squared), 0).sum() / M
+
+
+def _n(d_squared: Float[Array, " J"], sigma: Array, present: Bool[Array, " J"]) -> Array:
+    """nⱼ = exp(−dⱼ²/2σ²), over that of the nearest. As σ → 0 only the nearest rows keep a vote."""
+    excess = d_squared - lax.stop_gradient(jnp.where(present, d_squared, jnp.inf).min())
+    counts = present & (excess <= _UNDERFLOW * 2 * sigma**2)
+    sigma = jnp.where(sigma > _LEAST_SIGMA, sigma, 1)
+    return counts * jnp.exp(-jnp.where(counts, excess, 0) / (2 * sigma**2))
+
+
+def variable_kernel(d_squared: Array, weights: Array, log_r: Array) -> tuple[Array, Array]:
+    """The shares nⱼ/Σnⱼ, each nⱼ times its row's weight; and σ."""
+    sigma = _sigma(log_r, d_squared, weights > 0)
+    n = weights * _n(d_squared, sigma, weights > 0)
+    return safe_divide(n, n.sum()), sigma
+
+
+def _p(params: Params, data: Data, query: Array, index: Int[Array, " J"]) -> Float[Array, " k"]:
+    """pᵢ = Σⱼ nⱼ sᵢⱼ / Σⱼ nⱼ."""
+    d_squared, weights = (
+        _d_squared(params, query, data.X[index]),
+        data.weights[index] * (index >= 0),
     )
-    excess = squares - lax.stop_gradient(jnp.where(present, squares, jnp.inf).min())
-    # As σ → 0 only the nearest rows keep a vote, and no quotient may overflow on the way.
-    heard = present & (excess <= 160 * sigma**2)
-    width = jnp.where(sigma**2 > 1e-18, sigma, 1)
-    votes = heard * weights * jnp.exp(-jnp.where(heard, excess, 0) / (2 * width**2))
-    return safe_divide(votes, votes.sum()), sigma
-
-
-def vote(params: Params, data: Data, query: Array, index: Array) -> Array:
-    """One query's prediction from the listed rows."""
-    gaps = (data.X[index] - query) * jnp.exp(params.log_weights)
-    squares = (gaps.clip(-FARTHEST, FARTHEST) ** 2).sum(1)
-    shares, _ = variable_kernel(squares, data.weights[index] * (index >= 0), params.log_r)
+    shares, _ = variable_kernel(d_squared, weights, params.log_r)
     return (shares[:, None] * data.y[index]).sum(0)
 
 
-def votes(params: Params, data: Data, queries: Array, lists: Array) -> Array:
+def predictions(params: Params, data: Data, queries: Array, lists: Array) -> Array:
     """`(m, k)` predictions."""
     floats = lists.shape[1] * (data.X.shape[1] + data.y.shape[1])
-    return map_queries(lambda *each: vote(params, data, *each), queries, lists, floats=floats)
+    return map_queries(lambda *each: _p(params, data, *each), queries, lists, floats=floats)
 
 
 def mean_error(params: Params, data: Data, rows: Array | slice, lists: Array) -> Array:
-    """The first term of the loss, over some of the rows."""
-    errors = ((votes(params, data, data.X[rows], lists) - data.y[rows]) ** 2).sum(1)
+    """The first term of E/n: Σₜ Σᵢ (sₜᵢ − pₜᵢ)²/n, over some of the rows."""
+    errors = ((predictions(params, data, data.X[rows], lists) - data.y[rows]) ** 2).sum(1)
     weights = data.weights[rows] * (lists >= 0).any(1)
     return safe_divide(jnp.where(weights > 0, errors, 0) @ weights, weights.sum())
 
 
-def stabilizing(params: Params, data: Data, anchor: Array, stabilizer: ArrayLike) -> Array:
-    """The second term of the loss."""
+def stabilizer_term(params: Params, data: Data, anchor: Array, stabilizer: ArrayLike) -> Array:
+    """The second term: λ² Σₖ ln²(wₖ/w⁰ₖ)/n."""
     return stabilizer**2 * ((params.log_weights - anchor) ** 2).sum() / data.size
 
 
-def under(params: Params, data: Data) -> Data:
+def in_metric_of(params: Params, data: Data) -> Data:
     """The rows, cleaned, in the metric of `params`."""
     data = dataclasses.replace(data, metric=Scaled(jnp.exp(params.log_weights))).cleaned()
     return dataclasses.replace(data, valid=data.valid & jnp.isfinite(params.log_r))
@@ -238,7 +257,7 @@ def _init(data: Data, r: Array) -> Params:
 
 @compiled
 def _neighbors(params: Params, data: Data, *, k: int) -> Array:
-    data = under(params, data)
+    data = in_metric_of(params, data)
     return jnp.where(data.valid, own_neighbors(data, k), -1)
 
 
@@ -246,18 +265,18 @@ def _neighbors(params: Params, data: Data, *, k: int) -> Array:
 def _loss(
     params: Params, data: Data, lists: Array, anchor: Array | None, stabilizer: Array
 ) -> Array:
-    data = under(params, data)
+    data = in_metric_of(params, data)
     lists = jnp.where(data.weights[lists] > 0, lists.astype(jnp.int32), -1)
     value = mean_error(params, data, slice(None), lists)
     if anchor is not None:
-        value += stabilizing(params, data, anchor, stabilizer)
+        value += stabilizer_term(params, data, anchor, stabilizer)
     return data.checked(value)
 
 
 @compiled
 def _predict(params: Params, data: Data, points: Array, *, k: int) -> tuple[Array, Array]:
-    data = under(params, data)
+    data = in_metric_of(params, data)
     queries = data.ask(points)
-    means = votes(params, data, queries.points, nearest(data, queries.points, k)) + data.level
+    means = predictions(params, data, queries.points, nearest(data, queries.points, k)) + data.level
     of_y = precision.of_y(data)
     return queries.checked(data, nan_unless(of_y <= 1, data.outputs(means))), of_y

@@ -63,14 +63,14 @@ def thin(
 
 @compiled
 def _thin(params: Params, data: Data, confidence: Array, *, k: int) -> tuple[Array, Array]:
-    present, data = data.weights != 0, model.under(params, data)
+    present, data = data.weights != 0, model.in_metric_of(params, data)
     y = data.y + data.level
     if y.shape[1] == 1:
         y = jnp.concatenate([1 - y, y], 1)
     data = dataclasses.replace(data, y=y, level=jnp.zeros(y.shape[1]))
     classes = model.are_probabilities(data)
     label, lists = y.argmax(1), model.own_neighbors(data, k)
-    own_share = model.votes(params, data, data.X, lists)[jnp.arange(len(y)), label]
+    own_share = model.predictions(params, data, data.X, lists)[jnp.arange(len(y)), label]
     agrees = (lists >= 0) & (label[lists] == label[:, None]) & (own_share[lists] >= confidence)
     spare = agrees.all(1) & classes & data.valid
 

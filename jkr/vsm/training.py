@@ -131,7 +131,7 @@ def fit_rows(
 
     def loss(relative: Params, rows: Array, lists: Array) -> Array:
         params = absolute(relative)
-        return model.mean_error(params, data, rows, lists) + model.stabilizing(
+        return model.mean_error(params, data, rows, lists) + model.stabilizer_term(
             params, data, anchor.log_weights, stabilizer
         )
 
@@ -182,10 +182,10 @@ def _train(
 
         def one_update(carry: tuple[Params, Any], i: Array) -> tuple[Any, Array]:
             i = i % len(rows)
-            *carry, value = update(
+            params, inner, value = update(
                 optimizer, lambda params: loss(params, rows[i], lists[i]), *carry
             )
-            return tuple(carry), value
+            return (params, inner), value
 
         start = state.params, fresh if searches else state.optimizer
         (moved, inner), values = lax.scan(one_update, start, jnp.arange(_UPDATES))

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from jax import Array
 from jaxtyping import Float
+
+from jkr._core.numerics import Array
 
 
 class Estimates(NamedTuple):

@@ -7,10 +7,9 @@ columns, in case the metric overfits.
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array
 from jaxtyping import Bool, Float
 
-from jkr._core.numerics import map_in_turn, namespace, safe_divide, safe_sqrt, stop_gradient
+from jkr._core.numerics import Array, map_in_turn, namespace, safe_divide, safe_sqrt, stop_gradient
 from jkr._engine.backend import stage
 from jkr._engine.batching import whitening
 from jkr.auto.experts import Estimates, onto_simplex

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Float
 
 from jkr._core.compiling import own_settings
-from jkr._core.numerics import safe_divide, safe_sqrt
+from jkr._core.numerics import Array, safe_divide, safe_sqrt
 from jkr._engine.backend import fixed_tile, hot, tile_size, to_numpy
 from jkr._engine.batching import lapack
 from jkr._engine.tiles import over_queries, with_zero_columns
@@ -37,7 +37,7 @@ def initial(d: int, dtype: Any) -> Hyperparameters:
 def predict(hyperparameters: Hyperparameters, sites: Neighborhood) -> Estimates:
     """Every call runs the same program, whatever the numbers of rows and of queries."""
     per_query = with_zero_columns(to_numpy(sites.offsets)), sites.y, sites.weights
-    sizes = {"tile": fixed_tile(128), "traced_tile": tile_size(NEIGHBORS**2)}
+    sizes: dict[str, Any] = {"tile": fixed_tile(128), "traced_tile": tile_size(NEIGHBORS**2)}
     return over_queries(_predict_tile, hyperparameters, per_query, **sizes)
 
 

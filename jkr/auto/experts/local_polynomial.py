@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 from jaxtyping import Float
 
-from jkr._core.numerics import namespace, safe_divide, scan
+from jkr._core.numerics import Array, namespace, safe_divide, scan
 from jkr._engine.backend import stage
 from jkr.auto.experts import Estimates
 from jkr.auto.neighborhoods import Neighborhood
@@ -114,7 +113,7 @@ def _exponents(p: int) -> np.ndarray:
 
 @functools.cache
 def _moments(p: int, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """The exponents of the distinct moments of offsets and y; and which is each normal equation's."""
+    """The exponents of the distinct moments of offsets and y; and their places in the equations."""
     terms, outputs = np.pad(_exponents(p), ((0, 0), (0, k))), np.eye(k, p + k, p, int)
     wanted = (terms[:, None] + np.vstack([terms, outputs])).reshape(-1, p + k)
     distinct, place = np.unique(wanted, axis=0, return_inverse=True)
