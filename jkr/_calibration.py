@@ -3,7 +3,6 @@
 import dataclasses
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jkr import cross_validation, lepski

@@ -12,7 +12,7 @@ from support import assert_close, rounded
 
 import jkr
 from jkr import kernels, metrics
-from jkr._engine import nearest, ranking, tree, windows
+from jkr._engine import cpu, nearest, tree, windows
 from jkr._engine.leave_out import LeftOut
 
 ROOT = Path(jkr.__file__).parents[1]
@@ -75,7 +75,7 @@ def test_ties_go_by_index_and_groups_stay_out(rng, d, values, group):
 @pytest.mark.parametrize(("n", "k"), [(65, 64), (257, 32), (3001, 64), (3001, 20)])
 def test_the_sorting_network_ranks_as_numpy_does(rng, n, k):
     scores = np.float32(rng.permuted(np.tile(np.arange(n), (5, 1)), axis=1))
-    values, places = jax.jit(ranking.roughly_smallest, static_argnums=1)(scores, k)
+    values, places = jax.jit(cpu.roughly_smallest, static_argnums=1)(scores, k)
     assert_close((values, places), (np.sort(scores)[:, :k], np.argsort(scores)[:, :k]), 0)
 
 

@@ -15,7 +15,7 @@ from support import assert_close
 from test_fit import GRID, curve, table
 
 import jkr
-from jkr.auto import neighborhoods
+from jkr._engine import backend
 
 # The most kernels that each program of a large fit and its prediction may have.
 CEILINGS = {
@@ -26,6 +26,7 @@ CEILINGS = {
     "on_cells": 60,
     "_predict_tile": 50,
     "_join": 20,
+    "fit": 70,
     "_prior": 20,
     "_fit_scale": 20,
     "_combine": 45,
@@ -36,8 +37,8 @@ CEILINGS = {
 def test_each_stage_has_few_kernels_and_is_compiled_once(tmp_path):
     program = """
 import numpy as np, jkr
-from jkr.auto import neighborhoods
-neighborhoods.COMPILED_FROM = 2
+from jkr._engine import backend
+backend.COMPILED_FROM = 2
 X = np.random.default_rng(0).normal(size=(500, 3))
 jkr.predict(jkr.fit(X, X[:, 0]), X[:99])
 """
@@ -71,7 +72,7 @@ def test_numpy_and_compiled_stages_agree(d, monkeypatch):
     model = jkr.fit(X[:, :d], y)
     in_numpy = jkr.predict(model, queries[:, :d])
     assert_close(jkr.predict(model, queries[7, :d]).mean.ravel(), in_numpy.mean[7:8], 1e-3)
-    monkeypatch.setattr(neighborhoods, "COMPILED_FROM", 2)
+    monkeypatch.setattr(backend, "COMPILED_FROM", 2)
     assert_close(jkr.predict(jkr.fit(X[:, :d], y), queries[:, :d]), in_numpy, 2e-3)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from jkr._core.compiling import compiled
@@ -30,12 +29,8 @@ def run(
         if progress:
             raise ValueError("progress=True needs a plain call, with no mesh; use callback=")
         return run_fused(stages, arrays, mesh=mesh, **static)
-    shown = backend.shows_progress.set(bool(progress))
-    try:
-        with np.errstate(all="ignore"):  # the formulas guard against inf and NaN as JAX's do
-            return stages(*backend.to_numpy(arrays), **static)
-    finally:
-        backend.shows_progress.reset(shown)
+    with backend.from_python(bool(progress)):
+        return stages(*backend.to_numpy(arrays), **static)
 
 
 def run_fused(

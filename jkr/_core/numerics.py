@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 
 T = TypeVar("T")
 Array: TypeAlias = Any  # NumPy's or JAX's; no static type covers the operators of both
@@ -102,6 +103,17 @@ def segment_sum(values: Any, segments: Any, count: int) -> Any:
     cells = segments[:, None] * np.int64(width) + np.arange(width)
     sums = np.bincount(cells.ravel(), values.ravel(), count * width)
     return sums.astype(values.dtype).reshape(count, *values.shape[1:])
+
+
+def whitening(gram: Any) -> Any:
+    """The inverse of a Cholesky factor; or 0, if rounding has left the matrix indefinite."""
+    if is_traced(gram):
+        inverse = solve_triangular(jnp.linalg.cholesky(gram), jnp.eye(len(gram)), lower=True)
+        return jnp.nan_to_num(inverse, posinf=0, neginf=0)
+    try:
+        return np.linalg.inv(np.linalg.cholesky(gram))
+    except np.linalg.LinAlgError:
+        return np.zeros_like(gram)
 
 
 def cummax(values: Any) -> Any:

@@ -5,13 +5,16 @@ runs the list: small jobs stay in NumPy, with nothing to compile, and large ones
 of one size, so that a long call can show its progress and be interrupted.
 """
 
+import contextlib
 import contextvars
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
+import threadpoolctl
 
 from jkr._core.compiling import compiled
 from jkr._core.numerics import is_traced
@@ -19,7 +22,11 @@ from jkr._core.numerics import is_traced
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-shows_progress = contextvars.ContextVar("shows_progress", default=False)
+COMPILED_FROM = 4096  # rows or queries. With fewer, NumPy is done long before XLA has compiled
+
+_shows_progress = contextvars.ContextVar("shows_progress", default=False)
+_BLAS_LOCK = threading.Lock()
+_blas_limits: list[Any] = []
 
 
 @functools.cache
@@ -63,6 +70,39 @@ def hot(function: F) -> F:
     return cast(F, call)
 
 
+def placed(tree: T, rows: int) -> T:
+    """Gives a large job JAX's arrays, so that the stages that take them are compiled."""
+    return (
+        tree if rows < COMPILED_FROM or is_traced(*jax.tree.leaves(tree)) else jax.device_put(tree)
+    )
+
+
+@contextlib.contextmanager
+def from_python(progress: bool) -> Iterator[None]:
+    """The settings for running stages in a plain call.
+
+    After each product BLAS's threads spin, and take the cores from XLA's: a fifth of a large fit.
+    The limit on them holds for the process, so the last of several Python threads lifts it.
+    """
+    with _BLAS_LOCK:
+        _blas_limits.append(_blas_limits[0] if _blas_limits else _blas().limit(limits=1))
+    shown = _shows_progress.set(progress)
+    try:
+        with np.errstate(all="ignore"):  # the formulas guard against inf and NaN, as JAX's must
+            yield
+    finally:
+        _shows_progress.reset(shown)
+        with _BLAS_LOCK:
+            limit = _blas_limits.pop()
+            if not _blas_limits:
+                limit.restore_original_limits()
+
+
+@functools.cache
+def _blas() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
 def to_numpy(tree: T) -> T:
     """Waits for the concrete arrays. On a CPU nothing is copied."""
     return jax.tree.map(lambda leaf: leaf if is_traced(leaf) else np.asarray(leaf), tree)
@@ -70,18 +110,18 @@ def to_numpy(tree: T) -> T:
 
 def progress(count: int, what: str | None) -> Any:
     """`range(count)`, with a bar if the user asked for one."""
-    if what is None or not shows_progress.get():
+    if what is None or not _shows_progress.get():
         return range(count)
     from tqdm.auto import trange  # here, since it is slow to import
 
     return trange(count, desc=what)
 
 
-def repeat(step: Callable[[Any, T], T], state: T, count: int, what: str) -> T:
+def repeat(step: Callable[[Any, T], T], state: T, count: Any, what: str) -> T:
     """`lax.fori_loop`; or in a plain call a Python loop, which shows its progress."""
     if is_traced(*jax.tree.leaves(state)):
         return jax.lax.fori_loop(0, count, step, state)
-    for i in progress(count, what):
+    for i in progress(int(count), what):
         state = step(np.int32(i), state)
     return state
 

@@ -1,17 +1,13 @@
-"""Where `vmap` must take its inputs in turn: whole data sets, and LAPACK on a CPU."""
+"""Where `vmap` must take its inputs in turn: whole data sets."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 
 from jkr._core import devices
 from jkr._core.compiling import own_settings
-from jkr._core.numerics import is_traced
 from jkr._engine.backend import on_cpu
 
 
@@ -42,29 +38,6 @@ def vmap_in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
     wrapped = jax.custom_jvp(lambda *arguments: mapped(*arguments))
     wrapped.defjvp(differentiate, symbolic_zeros=True)
     return wrapped
-
-
-def lapack(routine: Callable[..., Any], *matrices: Any) -> Any:
-    """`routine(*matrices)`, with no gradient.
-
-    On a CPU a batched LAPACK call waits for XLA's thread pool from inside it. Python threads, or
-    devices that share the pool, can fill it with such waits and hang. One at a time is as quick.
-    """
-    matrices = lax.stop_gradient(matrices)
-    if on_cpu():
-        return jax.custom_batching.sequential_vmap(lambda each: routine(*each))(matrices)
-    return routine(*matrices)
-
-
-def whitening(gram: Any) -> Any:
-    """The inverse of a Cholesky factor; or 0, if rounding has left the matrix indefinite."""
-    if is_traced(gram):
-        inverse = solve_triangular(jnp.linalg.cholesky(gram), jnp.eye(len(gram)), lower=True)
-        return jnp.nan_to_num(inverse, posinf=0, neginf=0)
-    try:
-        return np.linalg.inv(np.linalg.cholesky(gram))
-    except np.linalg.LinAlgError:
-        return np.zeros_like(gram)
 
 
 def _of_some(function: Callable[..., Any], arguments: Any, chosen: list[bool]) -> tuple[Any, Any]:

@@ -18,17 +18,11 @@ from jkr._core import devices
 from jkr._core.numerics import finite_rows, is_traced, namespace
 from jkr._engine import line, tree
 from jkr._engine.backend import fixed_tile, hot, on_cpu, tile_size
+from jkr._engine.cpu import NETWORK, ranks_roughly, roughly_smallest
 from jkr._engine.data import Data
 from jkr._engine.distances import Space
 from jkr._engine.leave_out import LeftOut, is_left_out, shuffled
-from jkr._engine.ranking import (
-    NETWORK,
-    block_size,
-    in_order,
-    ranks_roughly,
-    roughly_smallest,
-    smallest,
-)
+from jkr._engine.ranking import block_size, in_order, smallest
 from jkr._engine.tiles import map_tiles, over_queries, with_zero_columns
 from jkr.metrics import Cosine, Embedded, Euclidean, Metric, euclidean
 

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jkr._core.numerics import safe_divide, safe_sqrt
-from jkr._engine.batching import lapack
+from jkr._engine.cpu import lapack
 
 
 class Polynomial(NamedTuple):

@@ -16,7 +16,7 @@ try:  # JAX may move what is experimental; the dense search then serves
 except ImportError:
     buffer_callback = None  # type: ignore[assignment]
 
-_SMALL = 2**13  # cells
+_SMALL = 2**14  # rows × columns
 _BATCH = 2**20  # candidates that are held at once
 
 

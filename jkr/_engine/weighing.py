@@ -9,33 +9,15 @@ from jax import Array, lax
 
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import safe_divide
-from jkr._engine.backend import on_cpu
+from jkr._engine.cpu import exp2
 from jkr._engine.distances import Distances
 from jkr._engine.tiles import saved
 from jkr.kernels import Kernel
 
-# Minimax for (2ᶠ − 1)/f on |f| ≤ 1/2, highest power first; relative error of 2ᶠ under 1e-7.
-_EXP2_POLYNOMIAL = (1.326472727e-3, 9.671513054e-3, 5.550733747e-2, 0.2402224208, 0.6931469776)
-_NEGLIGIBLE = -100.0  # in powers of two; products of smaller values would leave float32's range
-
-
-def _exp2(x: Array) -> Array:
-    """2ˣ for x ≤ 0. On a CPU this takes half the time of XLA's, which guards a wider range."""
-    if x.dtype != jnp.float32 or not on_cpu():
-        return jnp.exp2(x)
-    whole = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
-    fraction, value = x - whole, jnp.zeros_like(x)
-    for i, coefficient in enumerate(_EXP2_POLYNOMIAL):
-        value = (value + coefficient if i else coefficient) * fraction
-    # Adding 1.5·2²³ leaves the integer in the low bits, and is cheaper than a saturating cast.
-    exponent = lax.bitcast_convert_type(whole + 12582912.0, jnp.int32) << 23
-    bits = lax.bitcast_convert_type(1 + value, jnp.int32) + exponent
-    return jnp.where(x < _NEGLIGIBLE, 0, lax.bitcast_convert_type(bits, jnp.float32))
-
 
 @jax.custom_jvp
 def _decay(excess: Array, rate: Array) -> Array:
-    return _exp2(-excess * rate)
+    return exp2(-excess * rate)
 
 
 @_decay.defjvp

@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 
 from jkr._core.compiling import pytree
 from jkr._core.numerics import Array, expand, namespace, safe_divide
-from jkr._engine.backend import stage
+from jkr._engine.backend import placed, stage, to_numpy
 from jkr.auto import aggregation, neighborhoods
 from jkr.auto.aggregation import Aggregation, Answer, Window
 from jkr.auto.experts import Estimates, global_gp, local_gp, local_polynomial, onto_simplex
@@ -51,7 +51,9 @@ def fit(
     # Leverage can take out a row and its copies, but not a group.
     if isinstance(index.metric, Embedded) and rows.groups is None:
         points = global_gp.inputs(index.metric, sites.points, standard)
-        globals_ = global_gp.fit(points, inlying_sites(sites, rows), class_shares)
+        on_line = points.shape[2] == 1  # where the landmarks are so few that NumPy is as quick
+        points = points if on_line else placed(points, len(standard))
+        globals_ = to_numpy(global_gp.fit(points, inlying_sites(sites, rows), class_shares))
     everywhere = xp.arange(len(standard))[None]
     experts = Experts(
         local_gp=hyperparameters,

@@ -26,7 +26,8 @@ from jkr.metrics import Metric
 from jkr.vsm.step import Callback, minibatches, report
 
 _MIXED_COLUMNS = 100  # past this many, the metric only scales the columns
-_STEPS, _PRUNING_STEP = 44, 34
+_SMALL_TABLE = 1024  # rows, which a few steps visit many times over
+_STEPS, _FEW_STEPS = 44, 26
 _UPDATES, _BATCH = 10, 128  # in a step, which shares one search for neighbours
 _CUTS = np.array([1e-6, 0.05, 0.1, 0.2, 0.4])  # of the strongest column
 _COLUMN_PRICE = 2.0
@@ -86,18 +87,26 @@ def learn(
     problem = _Problem(sites._replace(points=points), metric, is_column, rows.evidence.sum())
     start = _initial(problem, d, learns_map)
 
+    steps = xp.where(present <= _SMALL_TABLE, _FEW_STEPS, _STEPS)
+    pruning_step = steps * 7 // 9
+
     def one_step(step: Any, state: _State) -> _State:
         state = cond(
-            step == _PRUNING_STEP, lambda: _pruned(problem, rows, state, start), lambda: state
+            step == pruning_step, lambda: _pruned(problem, rows, state, start), lambda: state
         )
         batches = minibatches(step, _UPDATES * _BATCH, present, seed)
         state, errors = _descend(
-            problem, rows, state, batches, rows.inlier_weight[batches], _rates(step)
+            problem,
+            rows,
+            state,
+            batches,
+            rows.inlier_weight[batches],
+            _rates(step, pruning_step, steps),
         )
-        report(callback, step + 1, _STEPS, _risk(*errors.T).mean())
+        report(callback, step + 1, steps, _risk(*errors.T).mean())
         return state
 
-    state = repeat(one_step, jax.tree.map(xp.asarray, start), _STEPS, "learning the metric")
+    state = repeat(one_step, jax.tree.map(xp.asarray, start), steps, "learning the metric")
     learned = jax.tree.map(lambda leaf: leaf[(slice(d),) * leaf.ndim], state.params.map(state.kept))
     return learned, state.params.kernel
 
@@ -117,10 +126,10 @@ def _initial(problem: _Problem, d: int, learns_map: bool) -> _State:
     return _State(params, optax.ScaleByAdamState(np.int32(0), moments, moments), problem.is_column)
 
 
-def _rates(step: Any) -> Array:
+def _rates(step: Array, pruning_step: Array, steps: Array) -> Array:
     """For each update of a step. In each phase the rate falls to 0 over the second half."""
-    xp, late = namespace(step), step >= _PRUNING_STEP
-    first, end = xp.where(late, _PRUNING_STEP, 0), xp.where(late, _STEPS, _PRUNING_STEP)
+    xp, late = namespace(step), step >= pruning_step
+    first, end = xp.where(late, pruning_step, 0), xp.where(late, steps, pruning_step)
     done = (step - first + np.arange(_UPDATES) / _UPDATES) / (end - first)
     return xp.where(late, 0.5, 1) * xp.minimum(2 - 2 * done, 1)
 

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Int
 
 from jkr._core.compiling import pytree, static
 from jkr._core.numerics import Array, map_in_turn, namespace, safe_divide, segment_sum, take
+from jkr._engine import backend
 from jkr._engine.backend import fixed_tile, stage, tile_size
 from jkr._engine.distances import distances_to, offsets_to
 from jkr._engine.leave_out import LeftOut
@@ -33,8 +34,7 @@ from jkr.metrics import Metric
 T = TypeVar("T")
 
 NEIGHBORS = 64
-COMPILED_FROM = 4096  # queries. With fewer, NumPy is done long before XLA has compiled
-_TILE = 512
+_TILE = 256
 _MAIN_AXES = 12
 _COARSENING = 4
 # In many columns every site meets every anchor, and radii grow so slowly that levels can be missed.
@@ -142,16 +142,19 @@ def find(index: Index, queries: Array, held_out: HeldOut | None, count: int) -> 
 
 def over_tiles(function: Callable[..., T], shared: Any, queries: Any, what: str | None = None) -> T:
     """Runs stages on tiles of `queries`. `shared` starts with the `Index`."""
-    sites = shared[0].sites
-    floats = 4096 + NEIGHBORS * (sites.points[0].size + sites.y.shape[1])
-    floats += NEIGHBORS**2 * 2 * (sites.points[0].size > 1)
-    tile = fixed_tile(_TILE if sites.points[0].size <= 256 else _TILE // 8)
-    sizes: dict[str, Any] = {
-        "tile": tile,
-        "traced_tile": tile_size(floats),
-        "numpy_below": COMPILED_FROM,
-    }
-    return over_queries(function, shared, queries, what=what, **sizes)
+    sites, m = shared[0].sites, len(jax.tree.leaves(queries)[0])
+    d, k = sites.points[0].size, sites.y.shape[1]
+    floats = 4096 + NEIGHBORS * (d + k) + (d > 1) * 2 * NEIGHBORS**2
+    tile = 64 if d > 256 else _TILE if m < backend.COMPILED_FROM else fixed_tile(2 * _TILE)
+    return over_queries(
+        function,
+        shared,
+        queries,
+        tile=tile,
+        traced_tile=tile_size(floats),
+        numpy_below=backend.COMPILED_FROM,
+        what=what,
+    )
 
 
 def nearest_sites(

@@ -77,16 +77,16 @@ def for_plain_params(optimizer: Any, params: Any) -> Any:
     return optax.GradientTransformation(init, fast_update)
 
 
-def report(callback: Callback | None, step: Array, steps: int, loss: Array) -> None:
+def report(callback: Callback | None, step: Array, steps: Any, loss: Array) -> None:
     """Among several devices, only the first reports."""
     if callback is None:
         return
 
-    def call(is_first: Any, step: Array, loss: Array) -> None:
+    def call(is_first: Any, step: Array, steps: Array, loss: Array) -> None:
         if is_first:
-            callback(Progress(int(step), steps, float(loss)))
+            callback(Progress(int(step), int(steps), float(loss)))
 
     if is_traced(loss):
-        jax.debug.callback(call, devices.is_first(), step, loss)
+        jax.debug.callback(call, devices.is_first(), step, steps, loss)
     else:
-        call(True, step, loss)
+        call(True, step, steps, loss)

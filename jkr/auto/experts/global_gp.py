@@ -9,9 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jkr._core.numerics import Array, map_in_turn, namespace, safe_divide, safe_sqrt, stop_gradient
+from jkr._core.numerics import (
+    Array,
+    map_in_turn,
+    namespace,
+    safe_divide,
+    safe_sqrt,
+    stop_gradient,
+    whitening,
+)
 from jkr._engine.backend import stage
-from jkr._engine.batching import whitening
 from jkr.auto.experts import Estimates, onto_simplex
 from jkr.auto.neighborhoods import Neighborhood
 from jkr.auto.prepare import HeldOut, Sites

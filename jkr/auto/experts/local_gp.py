@@ -12,7 +12,7 @@ from jaxtyping import Float
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import Array, safe_divide, safe_sqrt
 from jkr._engine.backend import fixed_tile, hot, tile_size, to_numpy
-from jkr._engine.batching import lapack
+from jkr._engine.cpu import lapack
 from jkr._engine.tiles import over_queries, with_zero_columns
 from jkr.auto.experts import Estimates
 from jkr.auto.neighborhoods import Neighborhood

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from jkr._core.numerics import Array, namespace, safe_divide, scan
 from jkr._engine.backend import stage
+from jkr._engine.cpu import monomials
 from jkr.auto.experts import Estimates
 from jkr.auto.neighborhoods import Neighborhood
 
@@ -73,7 +74,7 @@ def _by_smoothers(
 ) -> tuple[Array, Array]:
     """The fits' means and variances, from each one's weight on each neighbour."""
     xp, (m, H, J), p = namespace(kernel), kernel.shape, linear.shape[1]
-    squares, P = _monomials(linear, _exponents(p)[1 + p :]), len(_exponents(p))
+    squares, P = monomials(linear, _exponents(p)[1 + p :]), len(_exponents(p))
     features = xp.hstack([xp.ones_like(kernel[:, :1]), linear, squares])
     weighted = (kernel[:, :, None] * features[:, None]).reshape(m, H * P, J)
     gram = (weighted @ features.swapaxes(1, 2)).reshape(m * H, P * P).T.reshape(P, P, m * H)
@@ -88,7 +89,7 @@ def _by_moments(
     """The same from one matmul, which is quicker while the terms and the outputs are few."""
     xp, (m, H, J), p, k = namespace(kernel), kernel.shape, linear.shape[1], y.shape[2]
     distinct, place = _moments(p, k)
-    products = _monomials(linear, distinct[:, :p]) * _monomials(y.swapaxes(1, 2), distinct[:, p:])
+    products = monomials(linear, distinct[:, :p]) * monomials(y.swapaxes(1, 2), distinct[:, p:])
     again = xp.where(
         np.arange(2)[:, None, None] > 0, (kernel * safe_divide(1, weights)[:, None])[:, None], 1
     )
@@ -118,16 +119,6 @@ def _moments(p: int, k: int) -> tuple[np.ndarray, np.ndarray]:
     wanted = (terms[:, None] + np.vstack([terms, outputs])).reshape(-1, p + k)
     distinct, place = np.unique(wanted, axis=0, return_inverse=True)
     return distinct, place.reshape(len(terms), -1)
-
-
-def _monomials(values: Float[Array, "m p J"], exponents: np.ndarray) -> Float[Array, "m Q J"]:
-    """Selecting vectorises; stacking would not."""
-    xp = namespace(values)
-    product = xp.ones((len(values), len(exponents), values.shape[2]), values.dtype)
-    for axis, powers in enumerate(exponents.T):
-        for power in range(powers.max(initial=0)):
-            product *= xp.where(powers[:, None] > power, values[:, axis, None], 1)
-    return product
 
 
 def _first_columns(gram: Float[Array, "P P batch"]) -> Float[Array, "P P batch"]:
