@@ -22,12 +22,10 @@ def _doctest_names(doctest_namespace):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _shared_compilations(tmp_path_factory, worker_id):
-    """Compiling is most of the suite's time, and files and workers repeat each other's shapes."""
-    run = tmp_path_factory.getbasetemp()
-    folder = (run if worker_id == "master" else run.parent) / "compiled"
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+def _shared_compilations(pytestconfig):
+    """Compiling is most of the suite's time, and workers and runs repeat each other's programs."""
+    jax.config.update("jax_compilation_cache_dir", str(pytestconfig.cache.mkdir("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def pytest_collect_file(file_path: Path, parent):

@@ -10,6 +10,7 @@ nav:
   - Which function: index.md
   - Fitting: fit.md
   - The default method: method.md
+  - Storing a model: storage.md
   - Smoothing: smoothing.md
   - Bandwidths: bandwidths.md
   - VSM: vsm.md
@@ -18,6 +19,7 @@ nav:
   - Limits: limits.md
   - Benchmarks: benchmarks.md
   - The time of every call: calls.md
+  - Reading the source: source.md
   - API: api.md
 
 markdown_extensions: [pymdownx.superfences]

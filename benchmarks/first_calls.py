@@ -1,9 +1,10 @@
-"""What a user waits for: a new process, and new numbers of queries."""
+"""What a user waits for: a new process, new shapes of a table, and new numbers of queries."""
 
+import json
 import statistics
 import subprocess
 import sys
-from functools import partial
+import time
 
 import jax
 import numpy as np
@@ -11,22 +12,65 @@ import numpy as np
 import jkr
 from benchmarks import report
 
-BASELINE = "import jax; jax.jit(lambda x: x + 1)(1.0).block_until_ready()"
-CURVE = """
+BARE = "import jax; jax.jit(lambda x: x + 1)(1.0).block_until_ready()"
+# Fits and predicts each shape. A table is a DataFrame, whose names are its own.
+FITS = """
+import json, sys, time
 import jkr, numpy as np
-x = np.random.rand(500)
-jkr.predict(jkr.fit(x, np.sin(9 * x) + 0.1 * np.random.randn(500)), x).mean.block_until_ready()
+seconds = []
+for n, d in json.loads(sys.argv[1]):
+    X = np.random.default_rng(n).uniform(size=(n, d))
+    y = np.sin(9 * X[:, 0]) + 0.1 * np.random.default_rng(d).normal(size=n)
+    if d > 1:
+        import polars
+        X = polars.DataFrame(X, [f"column {n} {d} {i}" for i in range(d)])
+    start = time.perf_counter()
+    jkr.predict(jkr.fit(X, y), X).mean.block_until_ready()
+    seconds.append(time.perf_counter() - start)
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(json.dumps([seconds, int(peak.split()[1]) / 1e6]))
 """
 
 
-def run(options):
-    starts = [
-        partial(subprocess.check_call, [sys.executable, "-c", code]) for code in (CURVE, BASELINE)
+def _process(*arguments):
+    start = time.perf_counter()
+    output = subprocess.check_output([sys.executable, "-c", *arguments])
+    return time.perf_counter() - start, output
+
+
+def _fits(*shapes):
+    """The seconds of the process and of each fit, and its peak memory in GB."""
+    seconds, output = _process(FITS, json.dumps(shapes))
+    return seconds, *json.loads(output)
+
+
+def _new_processes(repeats):
+    runs = []
+    for _ in range(repeats):
+        bare, curve, table = _process(BARE)[0], _fits((500, 1)), _fits((500, 8))
+        first, *later = _fits((500, 8), (520, 9), (470, 7))[1]
+        runs.append([bare, curve[0], curve[2], table[0], table[2], first, max(later)])
+    bare, curve, curve_peak, table, table_peak, first, later = map(statistics.median, zip(*runs))
+    yield ["bare", bare, None, None]
+    yield ["a curve of 500 points", curve, curve / bare, curve_peak]
+    yield ["a table of 500 × 8", table, table / bare, table_peak]
+    yield [
+        "then the slower of 520 × 9 and 470 × 7, over the first table",
+        later,
+        later / first,
+        None,
     ]
-    seconds = [[report.once(each) for each in starts] for _ in range(options.repeats)]
-    ours, baseline = map(statistics.median, zip(*seconds))
-    header = ["fit and predict 500 points, s", "one tiny jitted function, s", "ratio"]
-    report.table("A new process", header, [[ours, baseline, ours / baseline]])
+
+
+def run(options):
+    header = ["a new process fits and predicts", "s", "over bare", "peak GB"]
+    report.table("A new process", header, _new_processes(options.repeats))
+
+    rng, count = np.random.default_rng(0), 2 if options.smoke else 100
+    shapes = zip(rng.permutation(np.geomspace(30, 3000, count)), rng.integers(2, 41, count))
+    seconds, _, peak = _fits(*[(int(n), int(d)) for n, d in shapes])
+    header = ["tables of 30 to 3,000 rows and 2 to 40 columns", "s", "peak GB"]
+    report.table("Many shapes in one process", header, [[count, seconds, peak]])
 
     x = np.random.default_rng(0).uniform(size=5000)
     model = jax.block_until_ready(jkr.fit(x[:500], np.sin(9 * x[:500])))

@@ -52,7 +52,7 @@ def _release_compiled_code():
 
 @pytest.fixture(scope="module")
 def quick_compiles():
-    """For tests of a contract. Tests of numbers keep the optimiser, which changes roundings."""
+    """For tests of a contract. It changes roundings, and makes a metric slow to learn."""
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)

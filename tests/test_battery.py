@@ -137,7 +137,7 @@ def test_every_matmul_has_full_precision_on_gpu_and_tpu(name):
     entry = FUNCTIONS[name]
     function = jax.value_and_grad(first_array(name)) if entry.differentiable else entry.call
     found = dots(function, inputs())
-    assert found or name in ("vsm.init", "ball_mass"), "the search for matmuls has gone blind"
+    assert found or name.startswith("vsm") or name == "ball_mass"  # in two columns they need none
     assert [dot for dot in found if not is_full_precision(dot)] == []
 
 

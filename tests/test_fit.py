@@ -238,7 +238,6 @@ def test_predict_is_differentiable_in_the_queries():
     assert_close(slopes, 3 * np.cos(3 * queries) * (queries < 1), 0.15)
 
 
-@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("method", ["adaptive", "vsm", "global"])
 def test_gradients_across_tiles_are_the_slopes_of_a_plane(method):
     X, _, queries = table(n=250, d=2)

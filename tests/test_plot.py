@@ -8,8 +8,6 @@ from support import assert_close
 
 import jkr
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = np.linspace(0, 1, 60)
 Y = (X > 0.5) + 0.05 * np.sin(1e4 * X**2)
 

@@ -13,7 +13,7 @@ from support import assert_close
 
 import jkr
 
-pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.portable
 
 X = np.random.default_rng(0).uniform(size=200)
 Y = np.sin(6 * X) + 0.05 * np.random.default_rng(1).normal(size=200)

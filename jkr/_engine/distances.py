@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jkr._core.compiling import own_settings
-from jkr._core.numerics import namespace, safe_sqrt, stop_gradient, sum_last
+from jkr._core.numerics import namespace, safe_divide, safe_sqrt, stop_gradient, sum_last
 from jkr._engine.backend import hot, tile_size
 from jkr._engine.tiles import map_tiles
 from jkr.metrics import Embedded, Euclidean, Metric, Periodic
@@ -137,8 +137,12 @@ def distances_to(metric: Metric, queries: Array, points: Array) -> Array:
     if offsets.shape[2] == 1:
         return abs(offsets[..., 0])
     # In units of a typical offset, squares stay in range whatever the user's units are.
-    unit = stop_gradient(abs(offsets[:, offsets.shape[1] // 8]).max(1, keepdims=True))
-    unit = namespace(unit).where(unit > 0, unit, 1)
+    xp, sizes = (
+        namespace(offsets),
+        stop_gradient(abs(offsets[:, :: -(-offsets.shape[1] // 8)]).max(2)),
+    )
+    logs = xp.log2(xp.where(sizes > 0, sizes, 1).clip(max=1e38))
+    unit = xp.exp2(safe_divide(sum_last(logs), sum_last((sizes > 0).astype(logs.dtype))))[:, None]
     return safe_sqrt(sum_last((offsets * (1 / unit[..., None])) ** 2)) * unit
 
 

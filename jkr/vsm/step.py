@@ -47,10 +47,16 @@ def update(
 
     value, grad = jax.value_and_grad(objective)(params)
     grad = jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), grad)
-    offered = {"value": value, "grad": grad, "value_fn": objective, "obj_fn": objective}
-    offered["grad_fn"] = lambda params, _: jax.grad(objective)(params)
+    offered = {"value": value, "grad": grad, "value_fn": objective}
+    if not has_line_search(state):  # which refuses any other keyword
+        offered |= {"obj_fn": objective, "grad_fn": lambda params, _: jax.grad(objective)(params)}
     updates, state = optimizer.update(grad, state, params, **_accepted(optimizer.update, offered))
     return optax.apply_updates(params, updates), state, value
+
+
+def has_line_search(state: Any) -> bool:
+    """Optax's line searches, and no other of its parts, keep the latest value of the loss."""
+    return bool(optax.tree.get_all_with_path(state, "value"))
 
 
 def _accepted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:

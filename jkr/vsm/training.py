@@ -23,7 +23,16 @@ from jkr._engine.nearest import search
 from jkr.metrics import Scaled
 from jkr.vsm import model
 from jkr.vsm.model import Params
-from jkr.vsm.step import Callback, Progress, for_plain_params, minibatches, report, seed_of, update
+from jkr.vsm.step import (
+    Callback,
+    Progress,
+    for_plain_params,
+    has_line_search,
+    minibatches,
+    report,
+    seed_of,
+    update,
+)
 
 __all__ = ["Progress", "fit"]
 
@@ -167,7 +176,7 @@ def _train(
     optimizer = for_plain_params(optimizer, params)
     fresh, watched = optimizer.init(params), jnp.arange(min(_WATCHED, len(weights)))
     # A line search sees one batch through a step, and what it stored belongs to the old lists.
-    searches = bool(optax.tree.get_all_with_path(fresh, "value"))
+    searches = has_line_search(fresh)
     batches = 0 if len(weights) <= _WATCHED else 1 if searches else _UPDATES
 
     def one_step(state: _State) -> _State:
