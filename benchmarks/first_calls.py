@@ -55,7 +55,7 @@ def _new_processes(repeats):
     yield ["a curve of 500 points", curve, curve / bare, curve_peak]
     yield ["a table of 500 × 8", table, table / bare, table_peak]
     yield [
-        "then the slower of 520 × 9 and 470 × 7, over the first table",
+        "then 520 × 9 or 470 × 7, over the first table",
         later,
         later / first,
         None,

@@ -108,7 +108,7 @@ def test_plug_in_on_the_sphere(rng):
     rule = rules.plug_in(places, y, metric=metrics.haversine)
     tables = reference.plug_in(places, y, queries, metric=reference.haversine)
     selection = assert_procedure(places, y, queries, rule, tables, metric=reference.haversine)
-    assert np.mean((selection.mean - (queries[:, 0] > 20)) ** 2) < y.var() / 2
+    assert np.mean((np.array(selection.mean) - (queries[:, 0] > 20)) ** 2) < y.var() / 2
 
 
 def test_plug_in_on_sets_of_points(rng):

@@ -12,6 +12,7 @@ from support import assert_close, rounded
 
 import jkr
 from jkr import kernels, metrics
+from jkr._core.compiling import own_settings
 from jkr._engine import cpu, nearest, tree, windows
 from jkr._engine.leave_out import LeftOut
 
@@ -62,7 +63,7 @@ def test_ties_go_by_index_and_groups_stay_out(rng, d, values, group):
     X = np.sort(rng.integers(values, size=(5000, d)), 0).astype(np.float32)
     X[:, -1], labels = rng.permutation(X[:, -1]), np.arange(5000, dtype=np.int32) // group
     left_out, present = LeftOut(labels[None], labels[:600, None]), np.ones(5000, bool)
-    search = jax.jit(nearest.search, static_argnums=4)
+    search = jax.jit(own_settings()(nearest.search), static_argnums=4)
     distances = np.where(labels[:600, None] == labels, np.inf, cdist(X[:600], X))
     expected = np.argsort(distances, 1, kind="stable")[:, :6]
     expected[np.take_along_axis(distances, expected, 1) == np.inf] = -1
@@ -75,7 +76,7 @@ def test_ties_go_by_index_and_groups_stay_out(rng, d, values, group):
 @pytest.mark.parametrize(("n", "k"), [(65, 64), (257, 32), (3001, 64), (3001, 20)])
 def test_the_sorting_network_ranks_as_numpy_does(rng, n, k):
     scores = np.float32(rng.permuted(np.tile(np.arange(n), (5, 1)), axis=1))
-    values, places = jax.jit(cpu.roughly_smallest, static_argnums=1)(scores, k)
+    values, places = jax.jit(own_settings()(cpu.roughly_smallest), static_argnums=1)(scores, k)
     assert_close((values, places), (np.sort(scores)[:, :k], np.argsort(scores)[:, :k]), 0)
 
 
@@ -91,7 +92,7 @@ def test_the_tree_answers_and_keeps_float64(rng, x64):
     X = 1 + 1e-9 * rng.normal(size=(5000, 2))
     search = jax.jit(tree.search, static_argnums=4)
     found, finished = search(X, np.ones(5000, bool), metrics.euclidean, X[:600], 3, None)
-    assert finished and (found == np.argsort(cdist(X[:600], X), 1)[:, :3]).all()
+    assert finished and (np.array(found) == np.argsort(cdist(X[:600], X), 1)[:, :3]).all()
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
@@ -142,7 +143,9 @@ def test_windows_leave_a_row_out_and_count_balls(large):
     )
     assert_close(jkr.loo_estimate(X, y, 0.1, kernel=kernels.box)[FEW], expected)
     counts = (cdist(queries, X)[..., None] <= [0.3, 0.1]).sum(1)
-    assert np.mean(np.round(7001 * jkr.ball_mass(X, queries, [0.3, 0.1])) == counts) > 0.999
+    assert (
+        np.mean(np.round(7001 * np.array(jkr.ball_mass(X, queries, [0.3, 0.1]))) == counts) > 0.999
+    )
 
 
 def test_a_window_holds_few_of_the_rows(rng):

@@ -19,18 +19,17 @@ from jkr._engine import backend
 
 # The most kernels that each program of a large fit and its prediction may have.
 CEILINGS = {
-    "_updates": 220,
-    "_search_a_tile": 70,
-    "_gather": 110,
-    "on_sites": 60,
-    "on_cells": 60,
-    "_predict_tile": 50,
-    "_join": 20,
-    "fit": 70,
-    "_prior": 20,
-    "_fit_scale": 20,
-    "_combine": 45,
-    "_finish": 110,
+    "_updates": 170,
+    "fit": 90,  # of the global GPs
+    "_gather": 105,
+    "on_sites": 48,
+    "on_cells": 48,
+    "_predict_tile": 55,
+    "_join": 6,
+    "_prior": 16,
+    "_fit_scale": 16,
+    "_combine": 34,
+    "_finish": 78,
 }
 
 

@@ -226,7 +226,8 @@ def test_thinning_keeps_the_boundary_and_the_accuracy(rng):
     assert keep[(targets[lists] != targets[:, None]).any((1, 2))].all()
     whole, thinned = (
         np.mean(
-            vsm.predict(params, X, targets, queries, weights=w).argmax(1) == (queries[:, 0] > 0)
+            np.array(vsm.predict(params, X, targets, queries, weights=w)).argmax(1)
+            == (queries[:, 0] > 0)
         )
         for w in (np.ones(1000), keep)
     )
@@ -335,7 +336,7 @@ def test_tiny_data(n):
 
 def test_fewer_rows_than_neighbours():
     lists = vsm.neighbors(PARAMS, X[:4])
-    assert ((lists >= 0) == (np.arange(10) < 3)).all()
+    assert ((np.array(lists) >= 0) == (np.arange(10) < 3)).all()
     assert_close(
         vsm.loss(PARAMS, X[:4], Y[:4], lists), plain_loss(PARAMS, X[:4], Y[:4], np.ones(4), 3)
     )

@@ -38,19 +38,27 @@ def run_fused(
 ) -> T:
     """The same as one program, which is also the quickest way to answer a single query."""
     leaves = jax.tree.leaves(arrays)
-    shapes = len(leaves), sum(leaf.size for leaf in leaves)
-    return _program(stages, shapes, *static.items())(*arrays, mesh=mesh)
+    shapes = len(leaves), sum(getattr(leaf, "size", 1) for leaf in leaves)
+    return _programs(stages)(shapes, *static.items())(*arrays, mesh=mesh)
 
 
-# Each of a program's kernels takes memory mappings, of which Linux allows a process some 65,000.
-# A fused fit has so many that twenty shapes would crash it, so only the latest programs are kept.
-@functools.lru_cache(12)
-def _program(stages: Callable[..., T], _shapes: Hashable, *static: Any) -> Callable[..., T]:
-    @compiled
-    def fused(*arrays: Any, mesh: Mesh | None = None) -> T:
-        return vmap_in_turn(functools.partial(stages, **dict(static)))(*arrays)
+@functools.cache
+def _programs(stages: Callable[..., T]) -> Callable[..., Callable[..., T]]:
+    """Only the latest programs are kept.
 
-    return fused
+    Each of a program's kernels takes memory mappings, of which Linux allows a process some 65,000.
+    A fused fit has so many kernels that twenty shapes would crash the process.
+    """
+
+    @functools.lru_cache(10)
+    def program(_shapes: Hashable, *static: Any) -> Callable[..., T]:
+        @compiled
+        def fused(*arrays: Any, mesh: Mesh | None = None) -> T:
+            return vmap_in_turn(functools.partial(stages, **dict(static)))(*arrays)
+
+        return fused
+
+    return program
 
 
 def on_device(results: T) -> T:

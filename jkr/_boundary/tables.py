@@ -85,12 +85,15 @@ def read_queries(queries: Any, schema: Schema) -> tuple[Any, Any]:
     if len(schema.names or ()) > 1 and hasattr(queries, "infer_objects") and queries.ndim == 1:
         queries = queries.to_frame().T.infer_objects()  # one row of a pandas table
     names, raw = split_table(queries, always=schema.columns is not None)
-    columns = schema.columns or (Column("number"),) * len(schema.owners())
     if raw is None:
-        origins = np.array([column.origin for column in schema.columns or ()], float)
-        with own_settings():
-            array = numeric(queries, "queries")
-            return array - origins[schema.owners()] if origins.any() else array, False
+        array = numeric(queries, "queries")
+        if schema.columns is None:
+            return array, False
+        with own_settings():  # traced queries, whose times are in seconds
+            return array - np.array([each.origin for each in schema.columns], float)[
+                schema.owners()
+            ], False
+    columns = schema.columns or (Column("number"),) * len(schema.owners())
     if len(raw) != len(columns):
         raise ValueError(f"queries must have the {len(columns)} columns of X; got {len(raw)}")
     # As in any array of queries, a NaN among numbers concerns that query alone.

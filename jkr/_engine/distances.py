@@ -137,11 +137,9 @@ def distances_to(metric: Metric, queries: Array, points: Array) -> Array:
     if offsets.shape[2] == 1:
         return abs(offsets[..., 0])
     # In units of a typical offset, squares stay in range whatever the user's units are.
-    xp, sizes = (
-        namespace(offsets),
-        stop_gradient(abs(offsets[:, :: -(-offsets.shape[1] // 8)]).max(2)),
-    )
-    logs = xp.log2(xp.where(sizes > 0, sizes, 1).clip(max=1e38))
+    xp, sample = namespace(offsets), offsets[:, :: -(-offsets.shape[1] // 8)]
+    sizes = stop_gradient(abs(sample).max(2))
+    logs = xp.log2(xp.where(sizes > 0, sizes, 1).clip(1e-30, 1e30))
     unit = xp.exp2(safe_divide(sum_last(logs), sum_last((sizes > 0).astype(logs.dtype))))[:, None]
     return safe_sqrt(sum_last((offsets * (1 / unit[..., None])) ** 2)) * unit
 

@@ -142,7 +142,8 @@ def _join(
     )
     if class_shares is not None:
         mean = onto_simplex(mean + class_shares) - class_shares
-    return Estimates(mean, variance * row_weight, bandwidth)
+    # A GP shrinks towards the mean of y, and so takes on that mean's noise.
+    return Estimates(mean, xp.maximum(variance, variance[:, -1:]) * row_weight, bandwidth)
 
 
 @stage

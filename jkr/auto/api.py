@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
@@ -145,6 +146,8 @@ def fit_rows(
         options=description.options,
         callback=callback,
     )
+    # JAX may use a NumPy array in place, and this one may be the user's own.
+    data = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, data)
     metric = _with_constant_columns(fitted.metric, description.schema)
     return Model(*calling.on_device((metric, fitted, data, seed)), description)
 

@@ -1,6 +1,8 @@
 """`predict` and its companions, as users call them."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -112,14 +114,13 @@ def _predict(
     if m == 1 and mesh is None:
         return calling.run_fused(_predict_shaped, (model.fitted, asked), batch=batch, output=output)
     if one_by_one and 1 < m <= _ONE_BY_ONE:
-        each = (jax.tree.map(lambda field, i=i: field[i : i + 1], asked) for i in range(m))
-        parts = [
-            calling.run_fused(_predict_shaped, (model.fitted, one), batch=(1,), output=output)
-            for one in each
-        ]
-        return jax.tree.map(lambda *a: np.concatenate(a).reshape(batch + a[0].shape[1:]), *parts)
+        each = (jax.tree.map(operator.itemgetter(slice(i, i + 1)), asked) for i in range(m))
+        run = functools.partial(calling.run_fused, _predict_shaped, batch=(1,), output=output)
+        parts = to_numpy([run((model.fitted, one)) for one in each])
+        return jax.tree.map(lambda *a: np.reshape(a, batch + a[0].shape[1:]), *parts)
+    arrays = model.fitted, asked
     return calling.on_device(
-        calling.run(_predict_shaped, (model.fitted, asked), mesh=mesh, batch=batch, output=output)
+        calling.run(_predict_shaped, arrays, mesh=mesh, batch=batch, output=output)
     )
 
 
@@ -147,6 +148,5 @@ def _read(model: Model, queries: Any) -> tuple[Asked, tuple[int, ...]]:
     origin = np.zeros((), points.dtype)
     if rounded and ends.metric.shift_invariant:
         origin = to_numpy(ends.origin)[0] + to_float(np.asarray(schema.origins()))
-    return Asked(
-        points, np.full(m, unseen), namespace(origin).broadcast_to(origin, points.shape)
-    ), batch
+    rounded_at = namespace(origin).broadcast_to(origin, points.shape)
+    return Asked(points, np.full(m, unseen), rounded_at), batch
