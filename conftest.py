@@ -52,7 +52,9 @@ class Examples(pytest.Item):
         self.program = program
 
     def runtest(self):
-        exec(self.program, {"__name__": "__main__"})
+        # A page's own arithmetic is written for JAX's defaults.
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            exec(self.program, {"__name__": "__main__"})
 
     def repr_failure(self, excinfo, style=None):
         excinfo.traceback = excinfo.traceback.cut(path=self.path)

@@ -97,8 +97,8 @@ def local_fit(
 ) -> LocalFit:
     """`kernel_estimate`, with the slope, the standard error, the mass and a status.
 
-    It takes the same arguments, and `groups`: `(n,)` ids of rows whose noise is dependent, by
-    which the standard error is clustered.
+    It takes the same arguments but `mesh`; and `groups`, `(n,)` ids of rows whose noise is
+    dependent, by which the standard error is clustered.
 
     Example:
         >>> x = np.arange(10.0)

@@ -26,6 +26,7 @@ CEILINGS = {
     "on_cells": 48,
     "_predict_tile": 55,
     "_join": 6,
+    "_distances_of_tile": 20,
     "_prior": 16,
     "_fit_scale": 16,
     "_combine": 34,

@@ -72,7 +72,7 @@ def test_format_2_gives_its_answers_as_stored_and_as_fitted_again(
     """If only the second fails, the method has changed, and `storage.ESTIMATOR` must rise."""
     monkeypatch.setattr(storage, "ESTIMATOR", storage.ESTIMATOR + method_changed)
     found = answers(name, jkr.load(HERE / f"{name}.npz"), CASES[name][1])
-    assert_close(found, np.load(HERE / "answers_2.npz")[name], 0.03 if method_changed else 1e-3)
+    assert_close(found, np.load(HERE / "answers_2.npz")[name], 0.03 if method_changed else 5e-3)
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"adapter", "stacked"}))

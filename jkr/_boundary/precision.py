@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkr._core.numerics import expand, is_traced, namespace, safe_divide, stop_gradient
-from jkr._core.wild import mean_and_sd
+from jkr._core.numerics import expand, is_traced, namespace, safe_divide, safe_sqrt, stop_gradient
 from jkr._engine.data import Data, Queries
 from jkr._engine.distances import distances_to, offsets_to
 from jkr.metrics import Embedded, Gower
@@ -51,7 +50,9 @@ def typical(data: Data) -> Array:
 def of_y(data: Data) -> Array:
     """The spacing of floats at the level of y, over the sd of y; the worst among the outputs."""
     y, level, weights = stop_gradient((data.y, data.level, data.weights))
-    xp, sd = namespace(y), mean_and_sd(y, weights[:, None])[1]
+    xp = namespace(y)
+    mean, square = safe_divide(weights @ xp.stack([y, y * y]), weights.sum())  # y starts near 0
+    sd = safe_sqrt(square - mean**2)
     step = xp.nextafter(abs(level), np.inf) - abs(level)
     # A y that varies only by the rounding of a float64 is a constant.
     return xp.max(xp.where(sd > 1e-6 * step, safe_divide(step, sd), 0), initial=0)

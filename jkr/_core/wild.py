@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jkr._core.numerics import namespace, safe_divide, safe_sqrt, stop_gradient, while_loop
+from jkr._core.numerics import cond, namespace, safe_divide, safe_sqrt, stop_gradient, while_loop
 
 GAP = 12.0  # over 10, so that doses a decade apart are ordinary
 _SAMPLE = 256
@@ -16,10 +16,8 @@ _SAMPLE = 256
 
 def inliers(values: Any, present: Any, gap: float = GAP) -> Any:
     """`(n, d)`: the cells of the `present` rows that are not wild."""
-    xp, values = namespace(values, present), stop_gradient(values)
-    sample = values[evenly_spread(present, _SAMPLE)]
-    median = xp.sort(sample, 0)[(len(sample) - 1) // 2]
-    return before_the_gap(abs(values - median), present, gap)
+    values = stop_gradient(values)
+    return before_the_gap(abs(values - _median(values, present)), present, gap)
 
 
 def before_the_gap(deviations: Any, present: Any, gap: float = GAP) -> Any:
@@ -30,12 +28,21 @@ def before_the_gap(deviations: Any, present: Any, gap: float = GAP) -> Any:
         reached = (deviations / gap <= radii[1]) & present[:, None]
         return radii[1], xp.where(reached, deviations, 0).max(0)
 
-    # Ties at the median say nothing of the scale. If all are ties, the start is inf.
-    sample = deviations[evenly_spread(present, _SAMPLE)]
-    rank = xp.maximum(3 * ((sample > 0).sum(0, keepdims=True) - 1) // 4, 0)
-    start = xp.take_along_axis(xp.sort(xp.where(sample > 0, sample, np.inf), 0), rank, 0)[0]
+    start = _upper_quartile(deviations[evenly_spread(present, _SAMPLE)])
     _, radius = while_loop(lambda radii: (radii[1] > radii[0]).any(), grow, grow((start, start)))
     return (deviations <= radius) & present[:, None]
+
+
+def _median(values: Any, present: Any) -> Any:
+    sample = values[evenly_spread(present, _SAMPLE)]
+    return namespace(sample).sort(sample, 0)[(len(sample) - 1) // 2]
+
+
+def _upper_quartile(deviations: Any) -> Any:
+    """Without ties at the median, which say nothing of the scale. If all are ties, it is inf."""
+    xp = namespace(deviations)
+    rank = xp.maximum(3 * ((deviations > 0).sum(0, keepdims=True) - 1) // 4, 0)
+    return xp.take_along_axis(xp.sort(xp.where(deviations > 0, deviations, np.inf), 0), rank, 0)[0]
 
 
 def mean_and_sd(values: Any, weights: Any) -> tuple[Any, Any]:
@@ -51,8 +58,17 @@ def mean_and_sd(values: Any, weights: Any) -> tuple[Any, Any]:
 
 
 def column_moments(X: Any, weights: Any) -> tuple[Any, Any]:
-    """The mean and the sd of each column of X, without its wild cells."""
-    return mean_and_sd(X, weights[:, None] * inliers(X, weights > 0))
+    """The mean and the sd of each column of cleaned rows, without its wild cells."""
+    fixed, present = stop_gradient(X), weights > 0
+    median = _median(fixed, present)
+    quartile = _upper_quartile(abs(fixed[evenly_spread(present, _SAMPLE)] - median))
+    # Most columns end so soon that they have no room for a gap, which spares a search for one.
+    no_room = (abs(fixed - median) / GAP <= quartile).all()
+    return cond(
+        no_room,
+        lambda: mean_and_sd(X, weights[:, None]),
+        lambda: mean_and_sd(X, weights[:, None] * inliers(X, present)),
+    )
 
 
 def evenly_spread(present: Any, most: int) -> Any:

@@ -17,7 +17,7 @@ from jkr.metrics import Embedded
 
 
 class Experts(NamedTuple):
-    """What the experts hold. Their order is that of `_gather`'s and `_join`'s arguments."""
+    """What the experts hold. `_ask` sets their order."""
 
     local_gp: local_gp.Hyperparameters | None
     global_gp: global_gp.GlobalGP | None

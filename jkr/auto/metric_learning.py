@@ -95,14 +95,8 @@ def learn(
             step == pruning_step, lambda: _pruned(problem, rows, state, start), lambda: state
         )
         batches = minibatches(step, _UPDATES * _BATCH, present, seed)
-        state, errors = _descend(
-            problem,
-            rows,
-            state,
-            batches,
-            rows.inlier_weight[batches],
-            _rates(step, pruning_step, steps),
-        )
+        weights, rates = rows.inlier_weight[batches], _rates(step, pruning_step, steps)
+        state, errors = _descend(problem, rows, state, batches, weights, rates)
         report(callback, step + 1, steps, _risk(*errors.T).mean())
         return state
 
@@ -114,13 +108,11 @@ def learn(
 def _initial(problem: _Problem, d: int, learns_map: bool) -> _State:
     points, dtype = problem.sites.points[:1], problem.sites.y.dtype
     axes = d if learns_map else offsets_to(problem.metric, points, points[None]).shape[2]
-    zeros = np.zeros(
-        (len(problem.is_column),) * 2 if learns_map and d <= _MIXED_COLUMNS else (), dtype
-    )
+    padded = len(problem.is_column)
     params = _Params(
-        local_gp.initial(axes, dtype),
-        np.zeros(len(problem.is_column), dtype) if learns_map else None,
-        zeros if zeros.ndim else None,
+        kernel=local_gp.initial(axes, dtype),
+        log_scales=np.zeros(padded, dtype) if learns_map else None,
+        mixing=np.zeros((padded, padded), dtype) if learns_map and d <= _MIXED_COLUMNS else None,
     )
     moments = jax.tree.map(np.zeros_like, params)
     return _State(params, optax.ScaleByAdamState(np.int32(0), moments, moments), problem.is_column)
@@ -146,7 +138,7 @@ def _descend(
     lists = nearest_sites(moved, problem.metric, moved.points[asked.site], k, asked, exact=False)
     lists = lists[batches] if n < len(batches) else lists
     if not is_traced(lists):  # the updates only gather from the sites, so padding costs nothing
-        size = padded_size(n, (2048, 8192, 32768), 1)
+        size = padded_size(n, (2048,), 1)
         problem = problem._replace(sites=jax.tree.map(lambda field: grown(field, size), sites))
     per_row = (held_out, lists, weights)
     per_update = jax.tree.map(

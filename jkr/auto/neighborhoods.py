@@ -129,15 +129,13 @@ def find(index: Index, queries: Array, held_out: HeldOut | None, count: int) -> 
         validated = nearest_sites(first, index.metric, queries, NEIGHBORS, held_out)
     cells = _nearest_cells(index, queries, NEIGHBORS) if index.capacities else None
     validated = validated[:, :NEIGHBORS]
-    tiles: dict[str, Any] = {"tile": _TILE, "traced_tile": tile_size(NEIGHBORS * queries[0].size)}
-    distances = over_queries(
-        lambda index, tile: distances_at(index, *tile),
-        index,
-        (queries, validated),
-        numpy_below=np.inf,
-        **tiles,
-    )
+    distances = over_tiles(_distances_of_tile, (index,), (queries, validated))
     return Nearest(sites, validated, distances, cells)
+
+
+@stage
+def _distances_of_tile(shared: tuple[Index], tile: tuple[Array, Array]) -> Array:
+    return distances_at(*shared, *tile)
 
 
 def over_tiles(function: Callable[..., T], shared: Any, queries: Any, what: str | None = None) -> T:
