@@ -111,7 +111,7 @@ def with_zero_columns(array: Any) -> Any:
     """Pads the last axis to one of a few sizes, so that a new number of columns seldom compiles."""
     if is_traced(array):
         return array
-    extra = padded_size(array.shape[-1], (2, 4, 12, 24, 36, 48, 64), 4) - array.shape[-1]
+    extra = padded_size(array.shape[-1], (2, 4, 12, 24, 36, 48, 64, 80, 100), 4) - array.shape[-1]
     return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, extra)])
 
 
