@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jkr._core.numerics import is_traced, namespace
+from jkr._core.numerics import is_traced
 from jkr._engine.data import Data
 from jkr._engine.tiles import grown, padded_size
 
@@ -31,19 +31,14 @@ class Batch(NamedTuple):
     def padded(self) -> "Batch":
         return Batch(grown(self.points, padded_size(len(self.points), _QUERIES, 8)), self.shape)
 
-    def restored(self, *parts: T) -> T:
-        """Joins parts of flat results, drops the padding, and restores the user's batch axes."""
+    def restored(self, results: T) -> T:
+        """Drops the padding from flat results, and restores the user's batch axes."""
         m = math.prod(self.shape)
-        if len(parts) == 1 and self.shape == (len(self.points),):
-            return parts[0]
+        if self.shape == (len(self.points),):
+            return results
         if m == len(self.points) == 1:  # quicker than a trip through NumPy
-            return _unbatched(parts[0], self.shape)
-
-        def restore(*leaves: Any) -> Any:
-            whole = leaves[0] if len(leaves) == 1 else namespace(*leaves).concatenate(leaves)
-            return whole[:m].reshape(self.shape + whole.shape[1:])
-
-        return edited(restore, *parts)
+            return _unbatched(results, self.shape)
+        return edited(lambda leaf: leaf[:m].reshape(self.shape + leaf.shape[1:]), results)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -65,10 +60,10 @@ def rows(data: Data, small: tuple[int, ...] = _ROWS, per_octave: int = 8) -> Dat
     return dataclasses.replace(data, X=X, y=y, weights=weights, groups=groups)
 
 
-def edited(edit: Callable[..., Any], *results: T) -> T:
+def edited(edit: Callable[[Any], Any], results: T) -> T:
     """Maps `edit` over the arrays; in NumPy if it can, since JAX would compile even a slice."""
-    leaves = jax.tree.leaves(results[0])
+    leaves = jax.tree.leaves(results)
     if is_traced(*leaves):
-        return jax.tree.map(edit, *results)
+        return jax.tree.map(edit, results)
     on_mesh = leaves[0].sharding if leaves[0].sharding.num_devices > 1 else None
-    return jax.device_put(jax.tree.map(lambda *a: edit(*map(np.asarray, a)), *results), on_mesh)
+    return jax.device_put(jax.tree.map(lambda leaf: edit(np.asarray(leaf)), results), on_mesh)

@@ -86,6 +86,7 @@ def _fit(
         method, answer = baselines.fit(standard, log_r, name=options.method)
 
     # 5. Calibrate the error bars on the same errors.
+    calibration = uncertainty.calibration(rows, answer, class_shares) if options.classes else None
     metric = _on_users_columns(data.metric, scaling, linear_map)
     fitted = Fitted(
         metric=data.checked(metric),
@@ -97,9 +98,7 @@ def _fit(
         site_index=index,
         method=method,
         uncertainty=uncertainty.fit(rows, nearest, answer),
-        calibration=None
-        if class_shares is None
-        else uncertainty.calibration(rows, answer, class_shares),
+        calibration=calibration,
         reach=_reach(queries, rows),
     )
     return fitted, queries, answer
@@ -167,11 +166,8 @@ def _finish(
 
     unclipped = mapped(fitted.linear_map, prepare.scaled(fitted.scaling, points))
     gap = neighborhoods.distances_at(fitted.site_index, unclipped, nearest.sites[:, :1])[:, 0]
-    ends, inside = (
-        dataclasses.replace(fitted.ends, metric=fitted.metric),
-        _within_the_ends(fitted, points),
-    )
-    spacing, _ = precision.spacing(ends, inside + asked.rounded_at)
+    ends = dataclasses.replace(fitted.ends, metric=fitted.metric)
+    spacing, _ = precision.spacing(ends, _within_the_ends(fitted, points) + asked.rounded_at)
     status = answer.status | flags(
         EXTRAPOLATED=(gap > fitted.reach) | asked.unseen,
         LOW_PRECISION=((spacing > 0.01 * h) & (h > 0)) | (target.coarseness > 0.01),
@@ -199,9 +195,8 @@ def _learn(
     """The map, with the local GP's kernel or with VSM's ln r. One column has nothing to weigh."""
     several = data.X[0].size > 1
     if options.method == "adaptive" and several and data.metric.has_offsets:
-        return *metric_learning.learn(
-            sites, rows, data.metric, not options.given_metric, seed, callback
-        ), None
+        learns_map = not options.given_metric
+        return *metric_learning.learn(sites, rows, data.metric, learns_map, seed, callback), None
     if options.method == "vsm" and several and not options.given_metric:
         params, _ = to_numpy(training.fit_rows(data, None, STABILIZER, seed, callback=callback))
         return LinearMap(namespace(params.log_r).exp(params.log_weights), None), None, params.log_r
