@@ -15,14 +15,11 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jkr._core.arrays import numeric, require, with_gaps
-from jkr._core.compiling import compiled
 from jkr._core.wild import inliers
 from jkr.auto import api, prediction
 from jkr.metrics import Linear, MetricLike, Scaled
 
 __all__ = ["KernelClassifier", "KernelRegressor", "MetricLearner"]
-
-_inliers = compiled(inliers)
 
 
 class _Estimator(BaseEstimator):
@@ -181,8 +178,8 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimato
 def _mean(X: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """Without wild cells, one of which would round away all the others once it is subtracted."""
     weights = np.ones(len(X)) if weights is None else weights
-    counted = _inliers(X - np.median(X[weights > 0], 0), weights > 0)
-    return np.average(X, 0, weights[:, None] * np.asarray(counted))
+    counted = inliers(X - np.median(X[weights > 0], 0), weights > 0)
+    return np.average(X, 0, weights[:, None] * counted)
 
 
 def _are_classes(y: Any) -> bool:

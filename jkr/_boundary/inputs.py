@@ -46,16 +46,9 @@ def rows_and_queries(
         points = points.astype(float)
     # Centring rounded queries would hide how coarse they are.
     data = _rows(points, names, y, metric, weights, groups, y_name, centre=is_exact(asked))
-    batch = queries_for(data, asked)
+    shape = batch_shape(asked.shape, data.point, len(data.X))
+    batch = Batch(about_the_origin(data, asked.reshape(math.prod(shape), *data.X.shape[1:])), shape)
     return data, batch if is_traced(batch.points, *jax.tree.leaves(data)) else batch.padded()
-
-
-def queries_for(data: Data, queries: Any) -> Batch:
-    """Flattens the batch axes, and moves the queries to the origin of `data`."""
-    array = numeric(queries, "queries")
-    batch = batch_shape(array.shape, data.point, len(data.X))
-    array = array.reshape(math.prod(batch), *data.X.shape[1:])
-    return Batch(about_the_origin(data, array), batch)
 
 
 def about_the_origin(data: Data, queries: Any) -> Any:
@@ -73,11 +66,9 @@ def by_name(queries: Any, names: Sequence[Any] | None) -> Any:
     if names is None:
         return queries
     present = column_names(queries)
-    if present is None and len(names) > 1 and hasattr(queries, "to_frame"):
-        labels = list(getattr(queries, "index", ()))
-        if set(labels) & set(names):
-            queries, present = queries.to_frame().T.infer_objects(), labels
-            return by_name(queries, names).iloc[0]
+    is_series = present is None and hasattr(queries, "to_frame")
+    if is_series and len(names) > 1 and set(getattr(queries, "index", ())) & set(names):
+        return by_name(queries.to_frame().T.infer_objects(), names).iloc[0]
     if present is None or present == list(names):
         return queries
     for name in names:

@@ -52,6 +52,11 @@ def safe_divide(top: Any, bottom: Any, otherwise: Any = 0) -> Any:
     return xp.where(zero, otherwise, top / xp.where(zero, 1, bottom))
 
 
+def safe_argmin(risks: Any) -> Any:
+    """The place of the least risk. A candidate that failed, with NaN, comes last."""
+    return namespace(risks).nan_to_num(risks, nan=np.inf).argmin()
+
+
 def sum_last(array: Any) -> Any:
     """The sum over a short last axis. As a product, it is quicker to run and to compile."""
     return array @ np.ones(array.shape[-1], array.dtype)

@@ -15,7 +15,15 @@ from jax import lax
 from jaxtyping import Bool, Float
 
 from jkr._core import devices
-from jkr._core.numerics import Array, cond, is_traced, map_in_turn, namespace, safe_divide
+from jkr._core.numerics import (
+    Array,
+    cond,
+    is_traced,
+    map_in_turn,
+    namespace,
+    safe_argmin,
+    safe_divide,
+)
 from jkr._engine.backend import hot, repeat, tile_size
 from jkr._engine.distances import offsets_to
 from jkr._engine.tiles import grown, map_tiles, padded_size, with_zero_columns
@@ -225,5 +233,4 @@ def _pruned(problem: _Problem, rows: Rows, state: _State, start: _State) -> _Sta
         _, errors = _descend(trial, rows, state, batches, weights, still)
         return _risk(*errors.sum(0)) + _COLUMN_PRICE * kept.sum() / problem.size
 
-    costs = xp.nan_to_num(map_in_turn(cost, options), nan=np.inf)
-    return _State(state.params, start.adam, options[costs.argmin()])
+    return _State(state.params, start.adam, options[safe_argmin(map_in_turn(cost, options))])

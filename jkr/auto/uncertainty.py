@@ -8,7 +8,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from jkr._core.numerics import Array, namespace, safe_divide, safe_sqrt, segment_sum, sum_last, take
+from jkr._core.numerics import (
+    Array,
+    namespace,
+    safe_argmin,
+    safe_divide,
+    safe_sqrt,
+    segment_sum,
+    sum_last,
+    take,
+)
 from jkr._engine.backend import hot, stage
 from jkr.auto.aggregation import Answer, window
 from jkr.auto.neighborhoods import Nearest
@@ -151,7 +160,7 @@ def _row_variances(residuals: Array, gains: Array, w: Array, counted: Array) -> 
     sd, shares = safe_sqrt(variances + of_fit), safe_divide(counted, counted.sum())
     scale = (shares / sd) @ abs(residuals) + 1e-30
     laplace_loss = xp.log(scale).mean(1) + xp.log(sd) @ shares
-    return variances[xp.nan_to_num(laplace_loss, nan=np.inf).argmin()]
+    return variances[safe_argmin(laplace_loss)]
 
 
 def _local_weights(table: Array, nearest: Nearest) -> tuple[Array, Array]:

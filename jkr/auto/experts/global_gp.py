@@ -13,6 +13,7 @@ from jkr._core.numerics import (
     Array,
     map_in_turn,
     namespace,
+    safe_argmin,
     safe_divide,
     safe_sqrt,
     stop_gradient,
@@ -77,7 +78,7 @@ def fit(points: Float[Array, "3 n d"], sites: Sites, class_shares: Array | None)
         leverages = weights * (shrinks @ features**2)
         fitted = (shrinks[:, None] * projected.T).reshape(-1, len(features)) @ features
         guesses = _left_out(fitted.reshape(len(shrinks), *y.T.shape), leverages[:, None], y.T)
-        best = _least(((guesses - y.T) ** 2).sum(1) @ weights)
+        best = safe_argmin(((guesses - y.T) ** 2).sum(1) @ weights)
         return GlobalGP(
             centre=centre,
             width=width,
@@ -100,11 +101,7 @@ def _sharpening(guesses: Array, y: Array, weights: Array, class_shares: Array | 
         return xp.ones((), y.dtype)
     factors = xp.asarray(_SHARPENINGS, y.dtype)
     trials = onto_simplex(class_shares + factors[:, None, None] * guesses) - class_shares
-    return factors[_least(((trials - y) ** 2).sum(2) @ weights)]
-
-
-def _least(risks: Array) -> Array:
-    return namespace(risks).nan_to_num(risks, nan=np.inf).argmin()
+    return factors[safe_argmin(((trials - y) ** 2).sum(2) @ weights)]
 
 
 def predict(
