@@ -15,13 +15,13 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
-from jkr._boundary import inputs, padding, precision
+from jkr._boundary import inputs
+from jkr._boundary.answering import Found, answer
 from jkr._boundary.padding import Batch
-from jkr._core import devices
-from jkr._core.compiling import compiled, own_settings, pytree, static
+from jkr._core.compiling import own_settings, pytree, static
 from jkr._core.numerics import finite_rows, nan_unless, safe_divide
 from jkr._engine import estimates
-from jkr._engine.data import Data, Queries
+from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut
 from jkr.kernels import Kernel, box
 from jkr.metrics import Metric
@@ -92,7 +92,7 @@ def sigma_hat(
         >>> jkr.sigma_hat([0, 1, 2, 3], 0.5, rule)
         Array([2.       , 1.3333334, 1.       ], dtype=float32)
     """
-    return _bounds_at(X, queries, rule, weights)[0]
+    return answer(_sigma_hat_and_admissible, *_prepare(X, None, queries, rule, weights))[0]
 
 
 def admissible_bandwidths(
@@ -105,7 +105,7 @@ def admissible_bandwidths(
         >>> jkr.admissible_bandwidths([0, 1, 2, 3], -1.5, rule)
         Array([False,  True,  True], dtype=bool)
     """
-    return _bounds_at(X, queries, rule, weights)[1]
+    return answer(_sigma_hat_and_admissible, *_prepare(X, None, queries, rule, weights))[1]
 
 
 def select_bandwidth(
@@ -135,7 +135,7 @@ def select_bandwidth(
         raise ValueError(
             f"rule is for {jnp.size(rule.output_scales)} outputs, but y has {data.output}"
         )
-    return asked.restored(_select(data, asked.points, rule, mesh=devices.checked(mesh)))
+    return answer(_select, data, asked, rule, mesh=mesh)
 
 
 # The procedure, for one query. The first axis runs over the bandwidths, from the narrowest.
@@ -213,33 +213,19 @@ def _prepare(
         raise TypeError(f"rule must be built by jkr.rules, as in calibrated(X, y); got {rule!r}")
     weights = rule.weights if weights is None else weights
     data, asked = inputs.rows_and_queries(X, y, queries, rule.metric, weights)
-    return padding.rows(data), asked, dataclasses.replace(rule, weights=None)
+    return data, asked, dataclasses.replace(rule, weights=None)
 
 
-def _cleaned(data: Data, points: Array, rule: Rule) -> tuple[Data, Queries]:
-    data = data.cleaned()
-    sound = jnp.isfinite(rule.bandwidths).all() & jnp.isfinite(rule.variance)
-    return dataclasses.replace(data, valid=data.valid & sound), data.ask(points)
+def _unless_bad(rule: Rule, h: Array) -> Array:
+    """NaN if the rule was built from bad traced data."""
+    return jnp.where(jnp.isfinite(rule.bandwidths).all() & jnp.isfinite(rule.variance), h, jnp.nan)
 
 
-def _bounds_at(
-    X: ArrayLike, queries: ArrayLike, rule: Rule, weights: ArrayLike | None
-) -> tuple[Array, Array]:
-    data, asked, rule = _prepare(X, None, queries, rule, weights)
-    results, coarseness = _checked_bounds(data, asked.points, rule)
-    precision.refuse_if_lost(coarseness)
-    return asked.restored(results)
-
-
-@compiled
-def _checked_bounds(data: Data, points: Array, rule: Rule) -> tuple[tuple[Array, Array], Array]:
-    data, queries = _cleaned(data, points, rule)
-    variance, admissible = _bounds(data, queries.points, rule)
-    coarseness, _ = precision.judge(data, queries, rule.bandwidths, jnp.isinf(variance))
-    variance = queries.checked(data, nan_unless(coarseness <= 1, variance))
+def _sigma_hat_and_admissible(data: Data, points: Array, rule: Rule) -> Found:
+    (variance, admissible), grid = _bounds(data, points, rule), rule.bandwidths
+    results = variance, admissible & ~jnp.isnan(variance)
     # A grid may reach below the spacing of floats; only a grid that is mostly there is refused.
-    worst = precision.typical(data) / rule.bandwidths[len(rule.bandwidths) // 2]
-    return (variance, admissible & ~jnp.isnan(variance)), worst
+    return Found(results, _unless_bad(rule, grid), jnp.isinf(variance), grid[len(grid) // 2])
 
 
 class Choice(NamedTuple):
@@ -265,21 +251,10 @@ def choose(data: Data, points: Array, rule: Rule, left_out: LeftOut | None = Non
     return Choice(means[at], rule.bandwidths[chosen], variances[at], masses[at], admissible.any(1))
 
 
-@compiled
-def _select(data: Data, points: Array, rule: Rule, *, mesh: Mesh | None = None) -> Selection:
-    data, queries = _cleaned(data, points, rule)
-    choice = choose(data, queries.points, rule)
-    empty, mean = (
-        (choice.mass == 0) & (not rule.kernel.in_logs),
-        queries.checked(data, choice.mean + data.level),
-    )
-    finite = finite_rows(mean)
-    coarseness, _ = precision.judge(data, queries, choice.bandwidth, empty)
-    status = flags(
-        EMPTY_BALL=finite & empty,
-        NO_ADMISSIBLE=finite & ~choice.admissible,
-        NON_FINITE=~finite,
-        LOW_PRECISION=finite & (jnp.maximum(coarseness, precision.of_y(data)) > 0.01),
-    )
-    rest = nan_unless(finite, (choice.bandwidth, choice.sigma_hat))
-    return Selection(data.outputs(mean), *rest, status)
+def _select(data: Data, points: Array, rule: Rule) -> Found:
+    choice = choose(data, points, rule)
+    empty = (choice.mass == 0) & (not rule.kernel.in_logs)
+    status = flags(EMPTY_BALL=empty, NO_ADMISSIBLE=~choice.admissible)
+    mean = data.outputs(choice.mean + data.level)
+    h, variance = nan_unless(finite_rows(mean), (choice.bandwidth, choice.sigma_hat))
+    return Found(Selection(mean, h, variance, status), _unless_bad(rule, h), empty)

@@ -7,9 +7,8 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jkr._boundary import inputs, padding
-from jkr._core import devices
+from jkr._boundary.answering import Found, answer
 from jkr._core.arrays import count, numeric, require
-from jkr._core.compiling import compiled
 from jkr._engine.data import Data
 from jkr._engine.distances import Space
 from jkr._engine.leave_out import LeftOut
@@ -58,24 +57,13 @@ def nearest_neighbors(
             )
         require((own >= 0) & (own < len(data.X)), own, "leave_out", "must be an index of X")
         own = padding.grown(own.ravel(), len(asked.points))
-    found = _nearest_neighbors(
-        padding.rows(data),
-        asked.points,
-        own,
-        k=count(num_neighbors, "num_neighbors"),
-        mesh=devices.checked(mesh),
-    )
-    return asked.restored(found)
+    k = count(num_neighbors, "num_neighbors")
+    return answer(_nearest_neighbors, data, asked, own, mesh=mesh, k=k)
 
 
-@compiled
-def _nearest_neighbors(
-    data: Data, points: Array, own: Array | None, *, k: int, mesh: Mesh | None = None
-) -> tuple[Array, Array]:
-    data = data.cleaned()
-    queries = data.ask(points)
+def _nearest_neighbors(data: Data, points: Array, own: Array | None, *, k: int) -> Found:
     left_out = None if own is None else LeftOut(jnp.arange(len(data.X))[None], own[:, None])
-    index = nearest(data, queries.points, k, left_out)
+    index = nearest(data, points, k, left_out)
     space = Space(data.X, data.metric)
 
     def measure(query: Array, index: Array) -> Array:
@@ -86,7 +74,5 @@ def _nearest_neighbors(
         fixed = jax.lax.stop_gradient(distances)
         return distances + jnp.nan_to_num(jax.lax.cummax(fixed) - fixed, posinf=0)
 
-    distances = queries.checked(
-        data, map_queries(measure, queries.points, index, floats=k * data.X[0].size)
-    )
-    return (distances, jnp.where(jnp.isnan(distances), -1, index))
+    distances = map_queries(measure, points, index, floats=k * data.X[0].size)
+    return Found((distances, jnp.where(jnp.isnan(distances), -1, index)))

@@ -1,19 +1,17 @@
 """The estimate at a given bandwidth. Distances are in the user's units; nothing is rescaled."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr._boundary import inputs, padding, precision
+from jkr._boundary import inputs, padding
+from jkr._boundary.answering import Found, answer
 from jkr._boundary.padding import Batch
-from jkr._core import devices
-from jkr._core.compiling import compiled
-from jkr._core.numerics import finite_rows, nan_unless
+from jkr._core.numerics import stop_gradient
 from jkr._engine import balls, estimates
 from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut, own_labels
@@ -80,7 +78,7 @@ def kernel_estimate(
         Array([10., 19.], dtype=float32)
     """
     data, asked = inputs.rows_and_queries(X, y, queries, metric, weights)
-    return _one_field(data, asked, h, kernel, degree, "mean", mesh=devices.checked(mesh))
+    return _one_field(data, asked, h, kernel, degree, "mean", mesh=mesh)
 
 
 def local_fit(
@@ -107,8 +105,7 @@ def local_fit(
     """
     data, asked = inputs.rows_and_queries(X, y, queries, metric, weights, groups)
     h, degree = inputs.bandwidth(h, asked), inputs.degree(degree, data.metric)
-    found = _local_fit(padding.rows(data), asked.points, h, as_kernel(kernel), degree=degree)
-    return asked.restored(found)
+    return answer(_local_fit, data, asked, h, as_kernel(kernel), data.weights.max(), degree=degree)
 
 
 def kernel_path(
@@ -130,12 +127,7 @@ def kernel_path(
     """
     data, asked = inputs.rows_and_queries(X, y, queries, metric, weights)
     grid, degree = inputs.grid(bandwidths, "bandwidths"), inputs.degree(degree, data.metric)
-    result, coarseness, of_y = _kernel_path(
-        padding.rows(data), asked.points, grid, as_kernel(kernel), degree=degree
-    )
-    precision.refuse_if_y_is_lost(of_y)
-    precision.refuse_if_lost(coarseness)
-    return asked.restored(result)
+    return answer(_kernel_path, data, asked, grid, as_kernel(kernel), degree=degree)
 
 
 def ball_mass(
@@ -153,11 +145,7 @@ def ball_mass(
         Array([0.25, 0.5 , 1.  ], dtype=float32)
     """
     data, asked = inputs.rows_and_queries(X, None, queries, metric, weights)
-    result, coarseness = _ball_mass(
-        padding.rows(data), asked.points, inputs.grid(radii, "radii", or_zero=True)
-    )
-    precision.refuse_if_lost(coarseness)
-    return asked.restored(result)
+    return answer(_ball_mass, data, asked, inputs.grid(radii, "radii", or_zero=True))
 
 
 def smoother_weights(
@@ -222,89 +210,47 @@ def _one_field(
     mesh: Mesh | None = None,
 ) -> Array:
     h, degree = inputs.bandwidth(h, asked), inputs.degree(degree, data.metric)
-    result, coarseness, of_y = _field(
-        padding.rows(data),
-        asked.points,
-        h,
-        as_kernel(kernel),
-        degree=degree,
-        field=field,
-        leave_out=leave_out,
-        mesh=mesh,
-    )
-    precision.refuse_if_y_is_lost(of_y)
-    precision.refuse_if_lost(coarseness)
-    return asked.restored(result)
+    static: dict[str, Any] = {"degree": degree, "field": field, "leave_out": leave_out}
+    return answer(_field, data, asked, h, as_kernel(kernel), mesh=mesh, **static)
 
 
-@compiled
 def _field(
-    data: Data,
-    points: Array,
-    h: Array,
-    kernel: Kernel,
-    *,
-    degree: int,
-    field: str,
-    leave_out: bool,
-    mesh: Mesh | None = None,
-) -> tuple[Array, Array, Array]:
-    data = data.cleaned()
-    queries, h = data.ask(points, h > 0), jnp.where(h > 0, h, 1)
+    data: Data, points: Array, h: Array, kernel: Kernel, *, degree: int, field: str, leave_out: bool
+) -> Found:
     labels = own_labels(data)
     left_out = LeftOut(labels, labels.T) if leave_out else None
-    found = estimates.estimate(data, queries.points, h, kernel, degree, (field, "empty"), left_out)
+    found = estimates.estimate(data, points, _safe(h), kernel, degree, (field, "empty"), left_out)
     result = data.outputs(found[field] + data.level) if field == "mean" else found[field]
-    coarseness, worst = precision.judge(data, queries, h, found["empty"])
-    of_y = precision.of_y(data)
-    return queries.checked(data, nan_unless((coarseness <= 1) & (of_y <= 1), result)), worst, of_y
+    return Found(result, h, found["empty"])
 
 
-@compiled
-def _local_fit(data: Data, points: Array, h: Array, kernel: Kernel, *, degree: int) -> LocalFit:
-    heaviest, data = data.weights.max(), data.cleaned()
-    queries, h = data.ask(points, h > 0), jnp.where(h > 0, h, 1)
+def _local_fit(
+    data: Data, points: Array, h: Array, kernel: Kernel, heaviest: Array, *, degree: int
+) -> Found:
     fields = ("mean", "slope", "stderr", "mass", "effective_neighbors", "empty")
-    found = estimates.estimate(data, queries.points, h, kernel, degree, fields)
-    found = queries.checked(data, found)
-    coarseness, _ = precision.judge(data, queries, h, found["empty"])
-    finite = finite_rows(found["mean"])
+    found = estimates.estimate(data, points, _safe(h), kernel, degree, fields)
     fit = LocalFit(
         mean=data.outputs(found["mean"] + data.level),
         slope=found["slope"].reshape(len(h), *data.point, *data.output) if degree else None,
         stderr=data.outputs(found["stderr"]),
-        mass=found["mass"] * jax.lax.stop_gradient(heaviest),
+        mass=found["mass"] * stop_gradient(heaviest),  # cleaning divided the weights by it
         effective_neighbors=found["effective_neighbors"],
-        status=flags(
-            EMPTY_BALL=finite & found["empty"],
-            NON_FINITE=~finite,
-            LOW_PRECISION=finite & (jnp.maximum(coarseness, precision.of_y(data)) > 0.01),
-        ),
+        status=flags(EMPTY_BALL=found["empty"]),
     )
-    return fit
+    return Found(fit, h, found["empty"])
 
 
-@compiled
-def _kernel_path(
-    data: Data, points: Array, bandwidths: Array, kernel: Kernel, *, degree: int
-) -> tuple[Array, Array, Array]:
-    data = data.cleaned()
-    queries, h = data.ask(points), jnp.where(bandwidths > 0, bandwidths, 1)
-    means, _, masses = estimates.path(data, queries.points, h, kernel, degree)
-    coarseness, worst = precision.judge(data, queries, h, (masses == 0) & (not kernel.in_logs))
-    of_y = precision.of_y(data)
-    good = (bandwidths > 0) & (coarseness <= 1) & (of_y <= 1)
-    return queries.checked(data, nan_unless(good, data.outputs(means + data.level))), worst, of_y
+def _kernel_path(data: Data, points: Array, grid: Array, kernel: Kernel, *, degree: int) -> Found:
+    means, _, masses = estimates.path(data, points, _safe(grid), kernel, degree)
+    return Found(data.outputs(means + data.level), grid, (masses == 0) & (not kernel.in_logs))
 
 
-@compiled
-def _ball_mass(data: Data, points: Array, radii: Array) -> tuple[Array, Array]:
-    data = data.cleaned()
-    queries = data.ask(points)
-    shares = balls.ball_shares(data, queries.points, jnp.nan_to_num(radii))
-    # A radius of 0 asks for exact ties, which any spacing can answer.
-    coarseness, worst = precision.judge(
-        data, queries, jnp.where(radii > 0, radii, jnp.inf), shares == 0
-    )
-    shares = nan_unless((radii >= 0) & (coarseness <= 1), shares)
-    return queries.checked(data, shares), worst
+def _ball_mass(data: Data, points: Array, radii: Array) -> Found:
+    shares = balls.ball_shares(data, points, jnp.nan_to_num(radii))
+    # A radius of 0 asks for exact ties, which any spacing of floats can answer.
+    return Found(shares, jnp.where(radii == 0, jnp.inf, radii), shares == 0)
+
+
+def _safe(h: Array) -> Array:
+    """A bad traced bandwidth arrives as NaN. Its results are spoiled afterwards."""
+    return jnp.where(h > 0, h, 1)

@@ -49,9 +49,8 @@ def test_an_index_finds_what_the_dense_search_does(rng, metric, d):
     assert np.mean(many[1][FEW] == few[1]) > 0.98
     # A tree that always gave up would pass the above, through the dense search.
     rows, asked = np.float32(X[weights > 0]), np.float32(queries[:50])
-    found, finished = tree.search_on_host(
-        5, rows, np.ones(len(rows), bool), jax.device_get(metric), asked, None
-    )
+    index = tree.Tree(rows, np.ones(len(rows), bool), jax.device_get(metric))
+    found, finished = index.search(asked, 5, None)
     assert finished and np.mean(np.flatnonzero(weights)[found] == many[1][:50]) > 0.98
 
 

@@ -15,7 +15,7 @@ from support import assert_close
 from test_fit import GRID, curve, table
 
 import jkr
-from jkr._engine import backend
+from jkr._engine import backend, tree
 
 # The most kernels that each program of a large fit and its prediction may have.
 CEILINGS = {
@@ -27,7 +27,7 @@ CEILINGS = {
     "_predict_tile": 55,
     "_join": 6,
     "_distances_of_tile": 20,
-    "_prior": 16,
+    "_em": 16,
     "_fit_scale": 16,
     "_combine": 34,
     "_finish": 78,
@@ -74,6 +74,27 @@ def test_numpy_and_compiled_stages_agree(d, monkeypatch):
     assert_close(jkr.predict(model, queries[7, :d]).mean.ravel(), in_numpy.mean[7:8], 1e-3)
     monkeypatch.setattr(backend, "COMPILED_FROM", 2)
     assert_close(jkr.predict(jkr.fit(X[:, :d], y), queries[:, :d]), in_numpy, 2e-3)
+
+
+def test_a_model_builds_its_trees_once_and_shares_them_with_no_other(monkeypatch):
+    (x, y), built, build = curve(n=240), [], tree.Tree
+    one, mirrored = jkr.fit(x, y), jkr.fit(1 - x, y)
+    monkeypatch.setattr(tree, "Tree", lambda *rows: built.append(1) or build(*rows))
+    first = jkr.predict(one, GRID).mean
+    count = len(built)
+    np.testing.assert_array_equal(jkr.predict(one, GRID).mean, first)
+    assert len(built) == count > 0
+    assert_close(jkr.predict(mirrored, 1 - GRID).mean, first, 1e-2)
+
+
+def test_threads_keep_the_order_and_the_callers_settings():
+    def setting(i):
+        return i, jax.config.jax_default_matmul_precision, np.geterr()["over"]
+
+    with np.errstate(over="raise"):
+        assert backend.map_in_threads(setting, range(9), None) == list(map(setting, range(9)))
+        with jax.default_matmul_precision("highest"):
+            assert backend.map_in_threads(setting, range(9), None) == list(map(setting, range(9)))
 
 
 def test_constant_data_inside_a_users_jit():

@@ -53,7 +53,7 @@ def _programs(stages: Callable[..., T]) -> Callable[..., Callable[..., T]]:
     @functools.lru_cache(10)
     def program(_shapes: Hashable, *static: Any) -> Callable[..., T]:
         @compiled
-        def fused(*arrays: Any, mesh: Mesh | None = None) -> T:
+        def fused(*arrays: Any) -> T:
             return vmap_in_turn(functools.partial(stages, **dict(static)))(*arrays)
 
         return fused

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jkr._core.numerics import expand, is_traced, namespace, safe_divide, safe_sqrt, stop_gradient
-from jkr._engine.data import Data, Queries
+from jkr._engine.data import Data, SafeQueries
 from jkr._engine.distances import distances_to, offsets_to
 from jkr.metrics import Embedded, Gower
 
@@ -32,7 +32,7 @@ def spacing(data: Data, points: Array) -> tuple[Array, Array]:
     return steps[:m], xp.nan_to_num(steps[m:])
 
 
-def judge(data: Data, queries: Queries, h: Array, empty: Array) -> tuple[Array, Array]:
+def judge(data: Data, queries: SafeQueries, h: Array, empty: Array) -> tuple[Array, Array]:
     """The spacing of floats over h: for each result, and the worst among the rows.
 
     A query far outside the rows is surely in an empty ball, however it was rounded.

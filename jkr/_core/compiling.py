@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast, dataclass_transform
+from typing import Any, TypeVar, dataclass_transform
 
 import jax
 from jax.sharding import Mesh
@@ -14,7 +14,6 @@ from jkr._core import devices
 from jkr._core.numerics import is_traced
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def static(**options: Any) -> Any:
@@ -73,10 +72,10 @@ def refuse_gradients(inputs: T, function: str, instead: str) -> T:
     return guard(inputs)
 
 
-def compiled(function: F) -> F:
+def compiled(function: Callable[..., T]) -> Callable[..., T]:
     """`jax.jit` with keyword-only arguments static, under `own_settings`.
 
-    A keyword `mesh` is taken over: the function is then run on every device of that mesh.
+    The result also takes `mesh=`, and then runs the function on every device of that mesh.
     """
 
     @functools.wraps(function)
@@ -87,4 +86,5 @@ def compiled(function: F) -> F:
 
     parameters = inspect.signature(function).parameters.values()
     names = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-    return cast(F, jax.jit(precise, static_argnames=names))
+    del precise.__wrapped__  # or `jit` would look for `mesh` in the signature of `function`
+    return jax.jit(precise, static_argnames=[*names, "mesh"])

@@ -150,8 +150,3 @@ def scan(body: Callable[[T, Any], tuple[T, Any]], state: T, inputs: Any) -> tupl
         )
         outputs.append(output)
     return state, jax.tree.map(lambda *leaves: np.stack(leaves), *outputs)
-
-
-def map_in_turn(function: Callable[[Any], T], inputs: Any) -> T:
-    """`lax.map`, likewise."""
-    return scan(lambda _, each: (None, function(each)), None, inputs)[1]

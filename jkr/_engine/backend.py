@@ -8,8 +8,11 @@ of one size, so that a long call can show its progress and be interrupted.
 import contextlib
 import contextvars
 import functools
+import operator
+import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 import jax
@@ -23,8 +26,10 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 COMPILED_FROM = 4096  # rows or queries. With fewer, NumPy is done long before XLA has compiled
+_CORES = min(os.cpu_count() or 1, 8)  # more threads than that would queue for the interpreter
 
 _shows_progress = contextvars.ContextVar("shows_progress", default=False)
+_free_cores = contextvars.ContextVar("free_cores", default=_CORES)
 _BLAS_LOCK = threading.Lock()
 _blas_limits: list[Any] = []
 
@@ -108,20 +113,43 @@ def to_numpy(tree: T) -> T:
     return jax.tree.map(lambda leaf: leaf if is_traced(leaf) else np.asarray(leaf), tree)
 
 
-def progress(count: int, what: str | None) -> Any:
-    """`range(count)`, with a bar if the user asked for one."""
+def _with_progress(steps: Any, count: int, what: str | None) -> Any:
     if what is None or not _shows_progress.get():
-        return range(count)
-    from tqdm.auto import trange  # here, since it is slow to import
+        return steps
+    from tqdm.auto import tqdm  # here, since it is slow to import
 
-    return trange(count, desc=what)
+    return tqdm(steps, desc=what, total=count)
+
+
+def map_in_threads(function: Callable[[Any], T], items: Sequence[Any], what: str | None) -> list[T]:
+    """`[function(item) for item in items]`, on several cores. LAPACK and NumPy use only one."""
+    threads, context = min(len(items), _free_cores.get()), contextvars.copy_context()
+    with ThreadPoolExecutor(max(threads, 1)) as pool:
+        # A setting such as `with jax.enable_x64()` holds in the caller's thread alone.
+        if threads <= 1 or pool.submit(lambda: jax.config.values).result() != jax.config.values:
+            return list(_with_progress(map(function, items), len(items), what))
+        context.run(_free_cores.set, _free_cores.get() // threads)
+        try:
+            results = pool.map(lambda item: context.copy().run(function, item), items)
+            return list(_with_progress(results, len(items), what))
+        finally:
+            pool.shutdown(cancel_futures=True)  # on Ctrl-C
+
+
+def map_each(function: Callable[[Any], T], inputs: Any) -> T:
+    """`lax.map`; or in a plain call, `map_in_threads` over the first axis."""
+    leaves = jax.tree.leaves(inputs)
+    if is_traced(*leaves):
+        return jax.lax.map(function, inputs)
+    slices = [jax.tree.map(operator.itemgetter(i), inputs) for i in range(len(leaves[0]))]
+    return jax.tree.map(lambda *parts: np.stack(parts), *map_in_threads(function, slices, None))
 
 
 def repeat(step: Callable[[Any, T], T], state: T, count: Any, what: str) -> T:
     """`lax.fori_loop`; or in a plain call a Python loop, which shows its progress."""
     if is_traced(*jax.tree.leaves(state)):
         return jax.lax.fori_loop(0, count, step, state)
-    for i in progress(int(count), what):
+    for i in _with_progress(range(count), int(count), what):
         state = step(np.int32(i), state)
     return state
 

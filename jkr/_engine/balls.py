@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
 
 from jkr._engine.backend import on_cpu
 from jkr._engine.data import Data
@@ -14,12 +15,9 @@ _WHOLE_ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
 
 
 def ball_sums(
-    data: Data, queries: Array, radii: Array, left_out: LeftOut | None = None
-) -> tuple[Array, Array]:
-    """Σw and Σw·y over each closed ball, `(m, H, 1 + k)`, and over all the rows, `(m, 1, 1 + k)`.
-
-    Radii take any order.
-    """
+    data: Data, queries: Array, radii: Float[Array, " H"], left_out: LeftOut | None = None
+) -> tuple[Float[Array, "m H 1+k"], Float[Array, "m 1 1+k"]]:
+    """Σw and Σw·y over each closed ball, and over all the rows. Radii take any order."""
     order = jnp.argsort(lax.stop_gradient(radii))
     radii, rank = lax.stop_gradient(radii)[order], jnp.argsort(order)
     k, bins, step = 1 + data.y.shape[1], len(radii) + 1, _step_of(radii)
@@ -52,8 +50,8 @@ def ball_sums(
     return over_tiles(on_tile, data, queries, left_out=left_out, reach=reach, width=width)
 
 
-def ball_shares(data: Data, queries: Array, radii: Array) -> Array:
-    """`(m, H)`: μₙ(B(x, r))."""
+def ball_shares(data: Data, queries: Array, radii: Array) -> Float[Array, "m H"]:
+    """μₙ(B(x, r))."""
     return jnp.minimum(ball_sums(data, queries, radii)[0][..., 0] / data.weights.sum(), 1)
 
 

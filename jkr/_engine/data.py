@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Bool, Float, Int, Shaped
 
 from jkr._core.compiling import pytree, static
 from jkr._core.numerics import (
@@ -17,7 +18,6 @@ from jkr._core.numerics import (
     finite_rows,
     is_traced,
     namespace,
-    nan_unless,
     safe_divide,
     stop_gradient,
 )
@@ -30,13 +30,13 @@ T = TypeVar("T")
 class Data:
     """Training rows. The user's X is `X + origin.sum(0)`, and their y is `y + level`."""
 
-    X: Array  # (n, d), or (n, *point) under a user's metric
-    y: Array  # (n, k)
-    weights: Array  # (n,)
-    groups: Array | None  # (n,), codes below n
+    X: Shaped[Array, "n ..."]  # (n, d), but for a user's metric
+    y: Float[Array, "n k"]
+    weights: Float[Array, " n"]
+    groups: Int[Array, " n"] | None  # codes below n
     metric: Metric
-    origin: Array  # (2, d): a head and a tail, which hold more digits than one float
-    level: Array  # (k,)
+    origin: Float[Array, "2 d"]  # a head and a tail, which hold more digits than one float
+    level: Float[Array, " k"]
     point: tuple[int, ...] = static()
     output: tuple[int, ...] = static()
     valid: Array | bool = True
@@ -67,19 +67,19 @@ class Data:
         cleaned = dataclasses.replace(self, weights=weights).cleaned()
         return dataclasses.replace(cleaned, valid=self.valid)
 
-    def ask(self, points: Array, good: Array | bool = True) -> "Queries":
-        """Queries that are not finite, or not `good`, become a copy of a row."""
-        valid = finite_rows(points) & good
+    def ask(self, points: Array) -> "SafeQueries":
+        """Queries that are not finite become a copy of a row."""
+        valid = finite_rows(points)
         points = namespace(valid).where(expand(valid, points), points, stop_gradient(self.X[0]))
-        return Queries(points.astype(self.X.dtype), valid)
+        return SafeQueries(points.astype(self.X.dtype), valid)
 
     @property
     def size(self) -> Array:
         """The number of rows of non-zero weight."""
         return (self.weights > 0).sum().astype(float)
 
-    def weighted(self) -> Array:
-        """`(n, 1 + k)`: w and w·y, which one matmul with a kernel's values sums."""
+    def weighted(self) -> Float[Array, "n 1+k"]:
+        """w and w·y, which one matmul with a kernel's values sums."""
         return self.weights[:, None] * jnp.concatenate([jnp.ones((len(self.y), 1)), self.y], 1)
 
     def average(self, values: Array) -> Array:
@@ -98,12 +98,8 @@ class Data:
         return values.reshape(values.shape[:-1] + self.output)
 
 
-class Queries(NamedTuple):
+class SafeQueries(NamedTuple):
     """Flat queries, made safe to compute on."""
 
-    points: Array  # (m, *X.shape[1:])
-    valid: Array  # (m,)
-
-    def checked(self, data: Data, results: T) -> T:
-        """Puts NaN in the results that a bad query or bad data touched."""
-        return nan_unless(self.valid, data.checked(results))
+    points: Shaped[Array, "m ..."]
+    valid: Bool[Array, " m"]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
+from jaxtyping import Float, Shaped
 
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import namespace, safe_divide, safe_sqrt, stop_gradient, sum_last
@@ -100,8 +101,8 @@ class Space:
         """Whether `by_matmul` stays finite, which a wild row or query may prevent."""
         return jnp.maximum(self._largest, (self._embedded(queries) ** 2).sum(1).max()) < 1e35
 
-    def by_matmul(self, queries: Array) -> Array:
-        """(tile, n) of (ρ/unit)² as |q|² + |x|² − 2q·x, which is wrong by about `rounding`."""
+    def by_matmul(self, queries: Array) -> Float[Array, "m n"]:
+        """(ρ/unit)² as |q|² + |x|² − 2q·x, which is wrong by about `rounding`."""
         return self._left(queries) @ self._right
 
     def _left(self, queries: Array) -> Array:
@@ -109,8 +110,8 @@ class Space:
         norms = (points**2).sum(1, keepdims=True)
         return jnp.concatenate([points, jnp.ones_like(norms), norms], 1)
 
-    def rounding(self, queries: Array) -> Array:
-        """(tile,) the size of `by_matmul`'s error at rows near each query."""
+    def rounding(self, queries: Array) -> Float[Array, " m"]:
+        """The size of `by_matmul`'s error at rows near each query."""
         points = self._embedded(queries)
         return jnp.finfo(points.dtype).eps * (points.shape[1] + 2) ** 0.5 * (points**2).sum(1)
 
@@ -122,15 +123,17 @@ class Space:
         return self.metric.embed(self._in_units(points - self._centre))
 
 
-def offsets_to(metric: Metric, queries: Array, points: Array) -> Array:
-    """`(m, J, d)`: where each query's own `(m, J, *point)` points lie, as seen from it."""
+def offsets_to(
+    metric: Metric, queries: Shaped[Array, "m ..."], points: Shaped[Array, "m J ..."]
+) -> Float[Array, "m J d"]:
+    """Where each query's own points lie, as seen from it."""
     if isinstance(metric, Embedded):
         return metric.embed(points - queries[:, None])
     return _to_listed(metric, queries, points, formula="offsets")
 
 
-def distances_to(metric: Metric, queries: Array, points: Array) -> Array:
-    """`(m, J)`, likewise."""
+def distances_to(metric: Metric, queries: Array, points: Array) -> Float[Array, "m J"]:
+    """How far they lie."""
     if not isinstance(metric, Embedded):
         return _to_listed(metric, queries, points, formula="distance")
     offsets = offsets_to(metric, queries, points)

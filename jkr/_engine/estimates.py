@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float, Shaped
 
 from jkr._core.numerics import safe_divide, safe_sqrt
 from jkr._engine.balls import ball_sums
@@ -24,29 +25,29 @@ MAX_FLOATS = 2**29  # in any one array: 2 GB of float32
 class Estimate(NamedTuple):
     """All there is to know at a query. XLA computes only the fields that a caller keeps."""
 
-    mean: Array  # (k,), about `data.level`
-    constant: Array  # (k,): the mean at degree 0, which every degree finds on its way
-    slope: Array  # (d, k)
-    stderr: Array  # (k,)
+    mean: Float[Array, " k"]  # about `data.level`
+    constant: Float[Array, " k"]  # the mean at degree 0, which every degree finds on its way
+    slope: Float[Array, "d k"]
+    stderr: Float[Array, " k"]
     mass: Array
     effective_neighbors: Array
     empty: Array
     variance: Array  # Σ ℓ²/w, with weights that average 1
-    smoother: Array  # (n,)
+    smoother: Float[Array, " n"]
 
 
 class Path(NamedTuple):
-    """The like-named fields of `Estimate`, with leading axes `(m, H)`."""
+    """The like-named fields of `Estimate`, at m queries and H bandwidths."""
 
-    mean: Array
-    constant: Array
-    mass: Array  # 0 for an empty ball
+    mean: Float[Array, "m H k"]
+    constant: Float[Array, "m H k"]
+    mass: Float[Array, "m H"]  # 0 for an empty ball
 
 
 def estimate(
     data: Data,
-    queries: Array,
-    h: Array,
+    queries: Shaped[Array, "m ..."],
+    h: Float[Array, " m"],
     kernel: Kernel,
     degree: int,
     fields: tuple[str, ...],
@@ -78,8 +79,8 @@ def estimate(
 
 def path(
     data: Data,
-    queries: Array,
-    bandwidths: Array,
+    queries: Shaped[Array, "m ..."],
+    bandwidths: Float[Array, " H"],
     kernel: Kernel,
     degree: int,
     left_out: LeftOut | None = None,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Int
 
 from jkr._core.numerics import Array, cummax, namespace, stop_gradient, unpermute
 from jkr._engine.data import Data
@@ -20,8 +21,8 @@ COPIES = 4
 class LeftOut(NamedTuple):
     """A query ignores each row that shares any of its labels."""
 
-    rows: Array  # (kinds, n)
-    queries: Array  # (m, kinds)
+    rows: Int[Array, "kinds n"]
+    queries: Int[Array, "m kinds"]
 
 
 def is_left_out(rows: Any, queries: Any) -> Any:
@@ -29,13 +30,13 @@ def is_left_out(rows: Any, queries: Any) -> Any:
     return functools.reduce(operator.or_, map(operator.eq, rows, queries))
 
 
-def own_labels(data: Data) -> Array:
-    """`(1, n)` labels under which a row leaves out itself, or its group."""
+def own_labels(data: Data) -> Int[Array, "1 n"]:
+    """Labels under which a row leaves out itself, or its group."""
     return (jnp.arange(len(data.X), dtype=jnp.int32) if data.groups is None else data.groups)[None]
 
 
-def tuning_labels(data: Data) -> Array:
-    """`(kinds, n)` labels under which a row also leaves out its exact copies, in fours.
+def tuning_labels(data: Data) -> Int[Array, "kinds n"]:
+    """Labels under which a row also leaves out its exact copies, in fours.
 
     The first label is the index of the first of those four.
     """

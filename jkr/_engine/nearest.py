@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Bool, Int, Shaped
 
 from jkr._core import devices
 from jkr._core.numerics import finite_rows, is_traced, namespace
@@ -29,8 +30,10 @@ from jkr.metrics import Cosine, Embedded, Euclidean, Metric, euclidean
 _FAR = 1e37  # the score of a row that must not be found
 
 
-def nearest(data: Data, queries: Array, k: int, left_out: LeftOut | None = None) -> Array:
-    """`(m, k)` indices of cleaned rows, nearest first. Ties go by a fixed shuffle."""
+def nearest(
+    data: Data, queries: Shaped[Array, "m ..."], k: int, left_out: LeftOut | None = None
+) -> Int[Array, "m k"]:
+    """Indices of cleaned rows, nearest first. Ties go by a fixed shuffle."""
     order = shuffled(data.weights)
     if left_out is not None:
         left_out = LeftOut(left_out.rows[:, order], left_out.queries)
@@ -39,16 +42,16 @@ def nearest(data: Data, queries: Array, k: int, left_out: LeftOut | None = None)
 
 
 def search(
-    X: Array,
-    present: Array,
+    X: Shaped[Array, "n ..."],
+    present: Bool[Array, " n"],
     metric: Metric,
-    queries: Array,
+    queries: Shaped[Array, "m ..."],
     k: int,
     left_out: LeftOut | None = None,
     *,
     exact: bool = True,
     dense: bool = False,
-) -> Array:
+) -> Int[Array, "m k"]:
     """`nearest` for rows that are shuffled already.
 
     A place holds −1 once the rows run out. A query with a NaN distance has −2 throughout. Without
@@ -93,7 +96,7 @@ def _search_from_python(
 ) -> Any:
     """For the stages of a plain `fit`: a tree needs no compiling, and a dense pass takes tiles."""
     if tree.pays_uncompiled(X, metric, len(queries)):
-        found, finished = tree.search_on_host(k, X, present, metric, queries, left_out)
+        found, finished = tree.tree_of(X, present, metric).search(queries, k, left_out)
         if finished:
             return found
     if isinstance(metric, Euclidean):

@@ -8,6 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Bool, Float, Shaped
 
 from jkr._core import devices
 from jkr._core.numerics import nan_unless
@@ -30,7 +31,7 @@ class View(NamedTuple):
 
     query: Array
     distances: Distances  # (n,) each
-    usable: Array | None  # (n,), or None if no row is left out
+    usable: Bool[Array, " n"] | None  # None if no row is left out
     unit: Array
 
     def weigh(self, kernel: Kernel, h: Array) -> tuple[Array, Array]:
@@ -41,11 +42,11 @@ class View(NamedTuple):
 def over_tiles(
     on_tile: Callable[..., Any],
     data: Data,
-    queries: Array,
+    queries: Shaped[Array, "m ..."],
     *per_query: Any,
     left_out: LeftOut | None = None,
-    gaussian_h: Array | None = None,
-    reach: Array | None = None,
+    gaussian_h: Float[Array, " m"] | None = None,
+    reach: Float[Array, " m"] | None = None,
     width: int = 1,
 ) -> Any:
     """Calls `on_tile(rows, view, *per_query)` on tiles of queries; a NaN distance gives NaN.
@@ -53,12 +54,12 @@ def over_tiles(
     Args:
         on_tile: takes `Data`, then arguments with a leading axis of queries. Returns such arrays.
         data: cleaned rows.
-        queries: `(m, *point)`.
+        queries: finite points.
         *per_query: more arrays of `(m, ...)`.
         left_out: the rows that each query must ignore.
-        gaussian_h: `(m,)`, given if the distances feed only Gaussians at least this wide. Those
+        gaussian_h: given if the distances feed only Gaussians at least this wide. Those
             are smooth, so they can bear a matmul's rounding.
-        reach: `(m,)`, given if farther rows matter only by their total weight and their mean y.
+        reach: given if farther rows matter only by their total weight and their mean y.
             `rows` may then be a window of `data`.
         width: about how many floats `on_tile` holds for each pair.
     """

@@ -12,16 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
+from jaxtyping import Float
 
 from jkr._core.numerics import safe_divide, safe_sqrt
 from jkr._engine.cpu import lapack
 
 
 class Polynomial(NamedTuple):
-    value: Array  # (k,), at the query
-    slope: Array  # (d, k), per offset
-    smoother: Array  # (n,): value = smoother @ y
-    residuals: Array  # (k, n)
+    value: Float[Array, " k"]  # at the query
+    slope: Float[Array, "d k"]  # per offset
+    smoother: Float[Array, " n"]  # value = smoother @ y
+    residuals: Float[Array, "k n"]
 
 
 def terms(columns: int, degree: int) -> int:
@@ -29,8 +30,10 @@ def terms(columns: int, degree: int) -> int:
     return (0, columns, columns + columns * (columns + 1) // 2)[degree]
 
 
-def fit_polynomial(shares: Array, offsets: Array, y: Array, degree: int) -> Polynomial:
-    """Weighted least squares of `y`, `(k, n)`, on `offsets`, `(d, n)`. The `shares` sum to 1."""
+def fit_polynomial(
+    shares: Float[Array, " n"], offsets: Float[Array, "d n"], y: Float[Array, "k n"], degree: int
+) -> Polynomial:
+    """Weighted least squares of `y` on `offsets`. The `shares` sum to 1."""
     d, eps = len(offsets), jnp.finfo(shares.dtype).eps
     value = _mean(shares, y)
     fit = Polynomial(value, jnp.zeros((d, len(y))), shares, y - value[:, None])

@@ -2,8 +2,9 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Bool
 
-from jkr._core.numerics import namespace, stop_gradient
+from jkr._core.numerics import cond, namespace, stop_gradient
 from jkr._core.wild import before_the_gap, evenly_spread, inliers
 from jkr._engine.data import Data
 from jkr._engine.distances import distances_to
@@ -13,8 +14,8 @@ _GAP_IN_Y = 1e4
 _RARE = 12  # so few wild cells in a column cannot be fitted on their own
 
 
-def inlier_rows(data: Data) -> Array:
-    """`(n,)`: the rows whose distance from a central row, in the data's metric, is not wild."""
+def inlier_rows(data: Data) -> Bool[Array, " n"]:
+    """The rows whose distance from a central row, in the data's metric, is not wild."""
     X, metric, present = stop_gradient((data.X, data.metric, data.weights > 0))
     xp, sample = namespace(X), X[evenly_spread(present, 16)]
     among = distances_to(metric, sample, xp.broadcast_to(sample, (len(sample), *sample.shape)))
@@ -22,12 +23,16 @@ def inlier_rows(data: Data) -> Array:
     return before_the_gap(distances_to(metric, medoid[None], X[None]).T, present)[:, 0]
 
 
-def without_strays(data: Data, are_inliers: Array) -> Data:
-    """Makes the rows with a rare wild cell absent, unless that would cost over a tenth of them."""
+def are_strays(data: Data, are_inliers: Bool[Array, "n d"]) -> Bool[Array, " n"]:
+    """The rows with a rare wild cell; or none, if they would be over a tenth of all."""
     wild = ~are_inliers & (data.weights > 0)[:, None]
     strays = (wild & (wild.sum(0) <= _RARE)).any(1)
-    weights = namespace(wild).where(strays & (strays.sum() <= data.size / 10), 0, data.weights)
-    return data.reweighted(weights)
+    return strays & (strays.sum() <= data.size / 10)
+
+
+def without_strays(data: Data, are_inliers: Bool[Array, "n d"]) -> Data:
+    strays = are_strays(data, are_inliers)
+    return cond(strays.any(), lambda: data.reweighted(data.weights * ~strays), lambda: data)
 
 
 def inliers_of_y(data: Data) -> Array:

@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jkr._core import devices
 from jkr._core.numerics import is_traced
-from jkr._engine.backend import progress, tile_size, to_numpy
+from jkr._engine.backend import map_in_threads, tile_size, to_numpy
 
 
 def rematerialized(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,7 +82,7 @@ def over_queries(
         part = jax.tree.map(lambda leaf: grown(leaf, tile), part) if compiles else part
         return to_numpy(function(shared, part))
 
-    parts = [on_tile(i * tile) for i in progress(-(-m // tile), what)]
+    parts = map_in_threads(on_tile, range(0, m, tile), what)
     return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:m], *parts)
 
 
@@ -113,6 +113,15 @@ def with_zero_columns(array: Any) -> Any:
         return array
     extra = padded_size(array.shape[-1], (2, 4, 12, 24, 36, 48, 64, 80, 100), 4) - array.shape[-1]
     return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, extra)])
+
+
+def with_zero_rows(tree: Any) -> Any:
+    """For a short compiled loop over rows, so that one program serves many numbers of them."""
+    leaves = jax.tree.leaves(tree)
+    if is_traced(*leaves):
+        return tree
+    extra = padded_size(len(leaves[0]), (252, 1008, 1512), 4) - len(leaves[0])
+    return jax.tree.map(lambda leaf: np.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1)), tree)
 
 
 def weighted_rows(table: Any, indices: Any, weights: Any) -> Any:

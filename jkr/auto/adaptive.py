@@ -154,8 +154,7 @@ def _combine(weighing: Aggregation, estimates: Estimates, around: Window) -> Ans
 def _allowed(index: Index, count: int) -> Array:
     """The experts on cells come first. Padding can add levels that the rows do not need."""
     axes = 0 if index.axes is None else index.axes.shape[1]
-    per_level = len(local_polynomial.neighbor_counts(axes, True)) * (3 if axes else 1)
-    on_cells = index.needed.repeat(per_level)
+    on_cells = index.needed.repeat(local_polynomial.experts_on_a_level(axes))
     return namespace(on_cells).pad(on_cells, (0, count - len(on_cells)), constant_values=True)
 
 

@@ -12,7 +12,6 @@ from jaxtyping import Bool, Float, Int
 
 from jkr._core.numerics import (
     Array,
-    map_in_turn,
     namespace,
     safe_divide,
     safe_sqrt,
@@ -20,8 +19,8 @@ from jkr._core.numerics import (
     stop_gradient,
     sum_last,
 )
-from jkr._engine.backend import hot, stage
-from jkr._engine.tiles import weighted_rows
+from jkr._engine.backend import hot, map_each, stage
+from jkr._engine.tiles import weighted_rows, with_zero_rows
 from jkr.auto.experts import Estimates
 from jkr.auto.prepare import Rows, validation_part
 
@@ -126,7 +125,7 @@ def fit(
     table = sum(segment_sum(losses, home, table_size) for home in homes.T)
     totals = around.total_without_own(table, homes, losses)
     likelihoods = _likelihoods(totals[:_EM_ROWS], allowed).swapaxes(0, 1)
-    priors = map_in_turn(lambda each: _prior(each, counted[:_EM_ROWS], allowed), likelihoods)
+    priors = map_each(lambda each: _prior(each, counted[:_EM_ROWS], allowed), likelihoods)
     stacked = None
     if class_shares is not None:
         truth, weights = rows.held_out.y[:_EM_ROWS] + class_shares, rows.precision * counted
@@ -145,9 +144,15 @@ def _likelihoods(losses: Array, allowed: Array) -> Array:
     return xp.exp(-xp.minimum(excess, 40)) * (excess < 40)
 
 
+def _prior(likelihoods: Float[Array, "m C"], weights: Array, allowed: Array) -> Array:
+    """π, the mixture of the experts under which the rows are likeliest."""
+    likelihoods, weights = with_zero_rows((likelihoods, weights))
+    return _em(likelihoods, weights, allowed)
+
+
 @hot
-def _prior(likelihoods: Array, weights: Array, allowed: Array) -> Array:
-    """π, by EM. Squaring EM's factor halves the steps; every fourth, and the last, is plain."""
+def _em(likelihoods: Array, weights: Array, allowed: Array) -> Array:
+    """Squaring EM's factor halves the steps; every fourth, and the last, is plain."""
     # A last row of ones gives the total of π from the same product.
     likelihoods = jnp.pad(likelihoods, ((0, 1), (0, 0)), constant_values=1)
     weights = jnp.append(weights / weights.sum(), 0)

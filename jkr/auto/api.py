@@ -21,7 +21,7 @@ from jkr.vsm.step import Callback, seed_of
 
 METHODS = ("adaptive", "lepski", "vsm", "global")
 MOST_COLUMNS = 4096
-_SIZES = (63, 252, 504, 1008, 1512)  # of the padded rows; 64 would add a level
+_SIZES = (63, 252, 504, 630, 756, 1008, 1512)  # of the padded rows; 64 would add a level
 
 
 def fit(

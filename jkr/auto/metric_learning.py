@@ -19,19 +19,18 @@ from jkr._core.numerics import (
     Array,
     cond,
     is_traced,
-    map_in_turn,
     namespace,
     safe_argmin,
     safe_divide,
 )
-from jkr._engine.backend import hot, repeat, tile_size
+from jkr._engine.backend import hot, map_each, repeat, tile_size
 from jkr._engine.distances import offsets_to
 from jkr._engine.tiles import grown, map_tiles, padded_size, with_zero_columns
 from jkr.auto.experts import local_gp
 from jkr.auto.neighborhoods import nearest_sites
 from jkr.auto.prepare import HeldOut, Rows, Sites, inlying_sites, validation_part, values_at
 from jkr.metrics import Metric
-from jkr.vsm.step import Callback, minibatches, report
+from jkr.vsm.step import Callback, minibatches, report, without_failures
 
 _MIXED_COLUMNS = 100  # past this many, the metric only scales the columns
 _SMALL_TABLE = 1024  # rows, which a few steps visit many times over
@@ -170,8 +169,7 @@ def _updates(problem: _Problem, state: _State, batches: Any, rates: Array) -> tu
             return _risk(*sums) + _penalty(params, problem.is_column) / problem.size, sums
 
         gradient, sums = jax.grad(loss, has_aux=True)(state.params)
-        gradient = jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), gradient)
-        steps, adam = _ADAM.update(gradient, state.adam)
+        steps, adam = _ADAM.update(without_failures(gradient), state.adam)
         mixing = optax.tree.scale(-rate * mixing_rate, steps.mixing)
         steps = optax.tree.scale(-rate * 0.08, steps)._replace(mixing=mixing)
         return _State(optax.apply_updates(state.params, steps), adam, state.kept), sums
@@ -233,4 +231,10 @@ def _pruned(problem: _Problem, rows: Rows, state: _State, start: _State) -> _Sta
         _, errors = _descend(trial, rows, state, batches, weights, still)
         return _risk(*errors.sum(0)) + _COLUMN_PRICE * kept.sum() / problem.size
 
-    return _State(state.params, start.adam, options[safe_argmin(map_in_turn(cost, options))])
+    def cost_if_new(each: tuple[Array, Array]) -> Array:
+        kept, is_new = each
+        return cond(is_new, lambda: cost(kept), lambda: xp.asarray(np.inf, lengths.dtype))
+
+    is_new = xp.diff(options.sum(1), prepend=-1) != 0
+    costs = map_each(cost_if_new, (options, is_new))
+    return _State(state.params, start.adam, options[safe_argmin(costs)])

@@ -13,9 +13,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jkr._core.compiling import pytree, static
-from jkr._core.numerics import Array, map_in_turn, namespace, safe_divide, segment_sum, take
+from jkr._core.numerics import Array, namespace, safe_divide, segment_sum, take
 from jkr._engine import backend
-from jkr._engine.backend import fixed_tile, stage, tile_size
+from jkr._engine.backend import fixed_tile, map_each, stage, tile_size
 from jkr._engine.distances import distances_to, offsets_to
 from jkr._engine.leave_out import LeftOut
 from jkr._engine.nearest import search
@@ -174,7 +174,7 @@ def _nearest_cells(index: Index, queries: Array, k: int) -> Int[Array, "m levels
         present = np.arange(len(points)) < anchors
         return search(points, present, index.metric, queries, k, exact=False)
 
-    return map_in_turn(on_level, index.anchors).swapaxes(0, 1)
+    return map_each(on_level, index.anchors).swapaxes(0, 1)
 
 
 def cell_sums(index: Index, rows: Rows, nearest: Nearest) -> Float[Array, "cells folds v"] | None:
@@ -191,7 +191,7 @@ def cell_sums(index: Index, rows: Rows, nearest: Nearest) -> Float[Array, "cells
         ones = xp.ones_like(held_out.y[:, :1])
         return rows.inlier_weight[:, None] * xp.concatenate([ones, shifts, held_out.y], 1)
 
-    terms = map_in_turn(values, homes.T)
+    terms = map_each(values, homes.T)
     places = (index.starts + homes).T * FOLDS + held_out.fold
     folds = segment_sum(terms.reshape(places.size, -1), places.ravel(), cells * FOLDS)
     # Summing the other folds, rather than subtracting one, leaves an emptied cell at exactly 0.

@@ -16,6 +16,7 @@ from jkr._core import devices
 from jkr._core.arrays import require, scalar, to_float
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import is_traced, namespace, segment_sum
+from jkr._engine import tree
 from jkr._engine.backend import to_numpy
 from jkr.auto import pipeline
 from jkr.auto.model import Model, Prediction
@@ -118,10 +119,10 @@ def _predict(
         run = functools.partial(calling.run_fused, _predict_shaped, batch=(1,), output=output)
         parts = to_numpy([run((model.fitted, one)) for one in each])
         return jax.tree.map(lambda *a: np.reshape(a, batch + a[0].shape[1:]), *parts)
-    arrays = model.fitted, asked
-    return calling.on_device(
-        calling.run(_predict_shaped, arrays, mesh=mesh, batch=batch, output=output)
-    )
+    with tree.kept_with(model):
+        arrays = model.fitted, asked
+        results = calling.run(_predict_shaped, arrays, mesh=mesh, batch=batch, output=output)
+    return calling.on_device(results)
 
 
 def _predict_shaped(

@@ -117,7 +117,7 @@ def _has_inlying_y(data: Data) -> Array:
     trim = xp.where(count >= 20, xp.maximum(count // 100, 1), 0)
     low, high = ordered[trim], ordered[count - 1 - trim]
     beyond = (xp.maximum(low - data.y, data.y - high) > _FENCE * (high - low)) & (high > low)
-    return ~beyond.any(1) & (strays.without_strays(data, strays.inliers_of_y(data)).weights > 0)
+    return ~beyond.any(1) & ~strays.are_strays(data, strays.inliers_of_y(data)) & (data.weights > 0)
 
 
 def _merge(data: Data, is_inlier: Array) -> tuple[Sites, Rows]:

@@ -19,6 +19,7 @@ from jkr._core.numerics import (
     take,
 )
 from jkr._engine.backend import hot, stage
+from jkr._engine.tiles import with_zero_rows
 from jkr.auto.aggregation import Answer, window
 from jkr.auto.neighborhoods import Nearest
 from jkr.auto.prepare import Rows, Sites, validation_part
@@ -98,7 +99,7 @@ def fit(all_rows: Rows, nearest: Nearest, answer: Answer) -> Uncertainty:
         lambda field: field[:_MOST_SCORES], first
     )
     features = _features(table, nearest, answer, (homes, own))
-    coefficients = _fit_scale(features, sizes, counted)
+    coefficients = _fit_scale(*with_zero_rows((features, sizes, counted)))
     scale = sum_last(features * coefficients)
     squares = xp.minimum(safe_divide(sizes, scale), 8) ** 2
     return Uncertainty(
@@ -206,7 +207,7 @@ def calibration(rows: Rows, answer: Answer, class_shares: Array) -> Float[Array,
     first = jax.tree.map(lambda field: field[:_MOST_SCORES], (rows, answer.mean))
     (rows, mean), xp = first, namespace(answer.mean)
     probabilities, truth = xp.nan_to_num(mean + class_shares), rows.held_out.y + class_shares
-    return _least_log_loss(probabilities, truth, rows.precision * rows.evidence)
+    return _least_log_loss(*with_zero_rows((probabilities, truth, rows.precision * rows.evidence)))
 
 
 @hot

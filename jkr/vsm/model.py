@@ -8,10 +8,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
-from jkr._boundary import inputs, padding, precision
+from jkr._boundary import inputs, padding
+from jkr._boundary.answering import Found, answer
 from jkr._core.arrays import count, numeric, positive, require, scalar, to_float
 from jkr._core.compiling import compiled
-from jkr._core.numerics import namespace, nan_unless, safe_divide, safe_sqrt
+from jkr._core.numerics import namespace, safe_divide, safe_sqrt
 from jkr._core.wild import column_moments
 from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut, own_labels
@@ -136,9 +137,7 @@ def predict(
         X, float_targets(targets), queries, euclidean, weights, y_name="targets"
     )
     params, k = checked_params(params, data), count(num_neighbors, "num_neighbors")
-    means, of_y = _predict(params, padding.rows(data), asked.points, k=k)
-    precision.refuse_if_y_is_lost(of_y)
-    return asked.restored(means)
+    return answer(_predict, data, asked, params, k=k)
 
 
 # Lowe's formulas, for one query and its J neighbours, nearest first.
@@ -201,9 +200,10 @@ def stabilizer_term(params: Params, data: Data, anchor: Array, stabilizer: Array
 
 
 def in_metric_of(params: Params, data: Data) -> Data:
-    """The rows, cleaned, in the metric of `params`."""
-    data = dataclasses.replace(data, metric=Scaled(jnp.exp(params.log_weights))).cleaned()
-    return dataclasses.replace(data, valid=data.valid & jnp.isfinite(params.log_r))
+    """Cleaned rows, in the metric of `params`."""
+    w = jnp.exp(params.log_weights)
+    valid = data.valid & jnp.isfinite(w).all() & jnp.isfinite(params.log_r)
+    return dataclasses.replace(data, metric=Scaled(w), valid=valid)
 
 
 def starting_params(data: Data, r: ArrayLike = 0.6) -> Params:
@@ -257,7 +257,7 @@ def _init(data: Data, r: Array) -> Params:
 
 @compiled
 def _neighbors(params: Params, data: Data, *, k: int) -> Array:
-    data = in_metric_of(params, data)
+    data = in_metric_of(params, data.cleaned())
     return jnp.where(data.valid, own_neighbors(data, k), -1)
 
 
@@ -265,7 +265,7 @@ def _neighbors(params: Params, data: Data, *, k: int) -> Array:
 def _loss(
     params: Params, data: Data, lists: Array, anchor: Array | None, stabilizer: Array
 ) -> Array:
-    data = in_metric_of(params, data)
+    data = in_metric_of(params, data.cleaned())
     lists = jnp.where(data.weights[lists] > 0, lists.astype(jnp.int32), -1)
     value = mean_error(params, data, slice(None), lists)
     if anchor is not None:
@@ -273,10 +273,7 @@ def _loss(
     return data.checked(value)
 
 
-@compiled
-def _predict(params: Params, data: Data, points: Array, *, k: int) -> tuple[Array, Array]:
+def _predict(data: Data, points: Array, params: Params, *, k: int) -> Found:
     data = in_metric_of(params, data)
-    queries = data.ask(points)
-    means = predictions(params, data, queries.points, nearest(data, queries.points, k)) + data.level
-    of_y = precision.of_y(data)
-    return queries.checked(data, nan_unless(of_y <= 1, data.outputs(means))), of_y
+    means = predictions(params, data, points, nearest(data, points, k)) + data.level
+    return Found(data.checked(data.outputs(means)))

@@ -46,12 +46,17 @@ def update(
         return loss(devices.averaged_over_devices(params))
 
     value, grad = jax.value_and_grad(objective)(params)
-    grad = jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), grad)
+    grad = without_failures(grad)
     offered = {"value": value, "grad": grad, "value_fn": objective}
     if not has_line_search(state):  # which refuses any other keyword
         offered |= {"obj_fn": objective, "grad_fn": lambda params, _: jax.grad(objective)(params)}
     updates, state = optimizer.update(grad, state, params, **_accepted(optimizer.update, offered))
     return optax.apply_updates(params, updates), state, value
+
+
+def without_failures(grad: Any) -> Any:
+    """A gradient that overflowed on one batch must not poison the optimizer's state."""
+    return jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), grad)
 
 
 def has_line_search(state: Any) -> bool:

@@ -63,7 +63,7 @@ def thin(
 
 @compiled
 def _thin(params: Params, data: Data, confidence: Array, *, k: int) -> tuple[Array, Array]:
-    present, data = data.weights != 0, model.in_metric_of(params, data)
+    present, data = data.weights != 0, model.in_metric_of(params, data.cleaned())
     y = data.y + data.level
     if y.shape[1] == 1:
         y = jnp.concatenate([1 - y, y], 1)

@@ -115,7 +115,6 @@ def fit_rows(
     k: int = model.NEIGHBORS,
     steps: int = _STEPS,
     callback: Callback | None,
-    mesh: Mesh | None = None,
 ) -> tuple[Params, Array]:
     data, start, stabilizer = refuse_gradients(
         (data, start, stabilizer), "vsm.fit", "vsm.loss or kernel_estimate"

@@ -11,7 +11,6 @@ from jaxtyping import Bool, Float
 
 from jkr._core.numerics import (
     Array,
-    map_in_turn,
     namespace,
     safe_argmin,
     safe_divide,
@@ -19,7 +18,7 @@ from jkr._core.numerics import (
     stop_gradient,
     whitening,
 )
-from jkr._engine.backend import stage
+from jkr._engine.backend import map_each, stage
 from jkr.auto.experts import Estimates, onto_simplex
 from jkr.auto.neighborhoods import Neighborhood
 from jkr.auto.prepare import HeldOut, Sites
@@ -92,7 +91,7 @@ def fit(points: Float[Array, "3 n d"], sites: Sites, class_shares: Array | None)
         )
 
     kinds = np.array(_WIDTHS, y.dtype), np.array(_IS_LAPLACE)
-    return map_in_turn(fit_one, (points[:, :_MOST_SITES], *kinds))
+    return map_each(fit_one, (points[:, :_MOST_SITES], *kinds))
 
 
 def _sharpening(guesses: Array, y: Array, weights: Array, class_shares: Array | None) -> Array:

@@ -17,11 +17,15 @@ from jkr.auto.neighborhoods import Neighborhood
 _QUADRATIC_AXES = 3
 
 
-def neighbor_counts(axes: int, on_cells: bool) -> tuple[int, ...]:
+def _neighbor_counts(axes: int, on_cells: bool) -> tuple[int, ...]:
     """The k of each bandwidth. In many axes, bandwidths differ too little to need them all."""
     if axes <= 3:
         return (23, 32, 45, 63) if on_cells else (1, 2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 63)
     return (32, 45, 63) if on_cells else (1, 2, 4, 8, 16, 32, 63)
+
+
+def experts_on_a_level(axes: int) -> int:
+    return len(_neighbor_counts(axes, on_cells=True)) * len(set(_exponents(axes).sum(1)))
 
 
 @stage
@@ -42,7 +46,7 @@ def _at_each_bandwidth(near: Neighborhood, on_cells: bool) -> Estimates:
     """Every bandwidth at every degree. With no offsets there is only degree 0."""
     xp, (_, distances, offsets, y, weights) = namespace(near.y), near
     counts, exponents = (
-        np.array(neighbor_counts(offsets.shape[2], on_cells)),
+        np.array(_neighbor_counts(offsets.shape[2], on_cells)),
         _exponents(offsets.shape[2]),
     )
     last = xp.maximum((near.indices >= 0).sum(1, keepdims=True), 1) - 1
