@@ -97,7 +97,7 @@ def test_the_bandwidth_narrows_at_a_jump_and_has_the_users_units(on_curve):
 def test_the_local_polynomials_are_weighted_least_squares(rng, place, outputs):
     offsets, y, w = rng.normal(size=(64, 2)), rng.normal(size=(64, outputs)), rng.uniform(1, 2, 64)
     offsets = offsets[np.argsort((offsets**2).sum(1))]
-    distances, rungs = np.linalg.norm(offsets, axis=1), local_polynomial.neighbor_counts(2, True)
+    distances, rungs = np.linalg.norm(offsets, axis=1), (23, 32, 45, 63)
     near = Neighborhood(
         *(place(each[None, None]) for each in (np.arange(64), distances, offsets, y, w))
     )
