@@ -19,6 +19,8 @@ SUITES = {
     "references": True,
     "rules": True,
     "problems": True,
+    "curves": True,
+    "quantiles": True,
     "fit_tables": True,
     "fit_speed": True,
     "unseen": True,

@@ -5,8 +5,16 @@ from types import ModuleType
 
 from jkr import kernels, metrics, rules, vsm
 from jkr.auto.api import fit, fit_classifier
-from jkr.auto.model import Model, Prediction
-from jkr.auto.prediction import feature_importance, predict, predict_interval, predict_labels
+from jkr.auto.model import Model, Prediction, Slope
+from jkr.auto.prediction import (
+    feature_importance,
+    loo_predict,
+    predict,
+    predict_interval,
+    predict_labels,
+    predict_quantiles,
+    predict_slope,
+)
 from jkr.auto.storage import load, save
 from jkr.cross_validation import cv_bandwidth
 from jkr.lepski import Rule, Selection, admissible_bandwidths, select_bandwidth, sigma_hat
@@ -28,6 +36,7 @@ __all__ = [
     "Prediction",
     "Rule",
     "Selection",
+    "Slope",
     "Status",
     "admissible_bandwidths",
     "ball_mass",
@@ -41,11 +50,14 @@ __all__ = [
     "load",
     "local_fit",
     "loo_estimate",
+    "loo_predict",
     "metrics",
     "nearest_neighbors",
     "predict",
     "predict_interval",
     "predict_labels",
+    "predict_quantiles",
+    "predict_slope",
     "rules",
     "save",
     "select_bandwidth",

@@ -124,7 +124,12 @@ def scales(data: Data, kernel: Kernel) -> tuple[Array, Array]:
 
 
 def search(
-    data: Data, rows: HeldOutRows, kernel: Kernel, degree: int, or_constant: bool = False
+    data: Data,
+    rows: HeldOutRows,
+    kernel: Kernel,
+    degree: int,
+    or_constant: bool = False,
+    narrowest: ArrayLike = 0.0,
 ) -> tuple[Array, Array]:
     """The best bandwidth and degree: two interleaved passes over all scales, then two zooms.
 
@@ -137,6 +142,7 @@ def search(
     def one_pass(best: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], None]:
         zoom = best[0] * jnp.exp(step * around / jnp.where(i == 2, 1, _PER_PASS // 2 + 1))
         grid = jnp.where(i < 2, jnp.exp(low + step * (2 * place + i)), zoom)
+        grid = jnp.maximum(grid, narrowest)
         found = estimates.path(data, rows.X, grid, kernel, degree, rows.left_out)
         fits = [found.constant, found.mean] if or_constant else [found.mean]
         risks = jnp.vstack([jnp.stack([_risks(data, rows, each) for each in fits], 1), best[1]])

@@ -27,7 +27,7 @@ class _Estimator(BaseEstimator):
     def feature_importances_(self) -> np.ndarray:
         """`jkr.feature_importance` of the fitted model."""
         check_is_fitted(self)
-        if self.model_.fitted.importance is None:
+        if self.model_.fitted[0].importance is None:
             raise AttributeError("feature_importances_ needs a metric with column weights")
         return np.asarray(prediction.feature_importance(self.model_))
 
@@ -74,9 +74,14 @@ class KernelRegressor(RegressorMixin, _Estimator):
     """
 
     def __init__(
-        self, method: str = "adaptive", metric: MetricLike | None = None, robust: bool = False
+        self,
+        method: str = "adaptive",
+        metric: MetricLike | None = None,
+        robust: bool = False,
+        min_bandwidth: Any = None,
     ) -> None:
         self.method, self.metric, self.robust = method, metric, robust
+        self.min_bandwidth = min_bandwidth
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         X = self._table(X, y, reset=True)
@@ -90,6 +95,11 @@ class KernelRegressor(RegressorMixin, _Estimator):
         X = self._table(X, reset=False)
         mean, stderr = np.array(prediction.predict_or_raise(self.model_, X)[:2], float)
         return (mean, stderr) if return_std else mean
+
+    def predict_quantiles(self, X: Any, levels: Any) -> np.ndarray:
+        """`(n, L, *output)`, of a new observation."""
+        X = self._table(X, reset=False)
+        return np.array(prediction.predict_quantiles(self.model_, X, levels))
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """(lower, upper) for a new observation."""

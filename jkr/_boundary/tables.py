@@ -264,6 +264,11 @@ def _numbers(entries: np.ndarray, origin: int) -> np.ndarray:
     return entries.astype(object) - origin if origin else entries
 
 
+def in_seconds(value: Any) -> Any:
+    """A duration, as columns of times are read. Anything else stays as it is."""
+    return _numbers(np.array(_numpy_time(value)), 0) if _kind(value) == "duration" else value
+
+
 def varying(array: Any, weights: Any) -> tuple[int, ...] | None:
     """The columns that are not constant, if that is known and leaves some out."""
     if is_traced(array, weights):

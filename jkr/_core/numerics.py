@@ -122,7 +122,10 @@ def whitening(gram: Any) -> Any:
 
 
 def cummax(values: Any) -> Any:
-    return lax.cummax(values) if is_traced(values) else np.maximum.accumulate(values)
+    """Along the last axis."""
+    if is_traced(values):
+        return lax.cummax(values, values.ndim - 1)
+    return np.maximum.accumulate(values, -1)
 
 
 def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:

@@ -10,12 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from jkr._core.numerics import Array, cummax, namespace, stop_gradient, unpermute
+from jkr._core.numerics import Array, namespace, unpermute
+from jkr._engine import copies
 from jkr._engine.data import Data
-
-# Copies of a row predict it perfectly, and pull any tuning to h = 0. Yet in discrete data most
-# rows are copies, and leaving all of them out biases every prediction. Four serves both.
-COPIES = 4
 
 
 class LeftOut(NamedTuple):
@@ -36,26 +33,9 @@ def own_labels(data: Data) -> Int[Array, "1 n"]:
 
 
 def tuning_labels(data: Data) -> Int[Array, "kinds n"]:
-    """Labels under which a row also leaves out its exact copies, in fours.
-
-    The first label is the index of the first of those four.
-    """
-    copies = first_copy(data.weights > 0, data.X, data.y, in_runs_of=COPIES)
-    return copies[None] if data.groups is None else namespace(copies).stack([copies, data.groups])
-
-
-def first_copy(present: Array, *columns: Array, in_runs_of: int | None = None) -> Array:
-    """For each row, the index of the first that equals it; or of the first in its run of such."""
-    xp = namespace(present, *columns)
-    words = xp.concatenate([_words(each) for each in columns], 1)
-    salts = mix(np.arange(1, 2 * words.shape[1] + 1)).reshape(2, 1, -1)
-    keys = xp.where(present, mix(words ^ salts).sum(2, dtype=np.uint32), 0)
-    order, position = xp.lexsort(keys).astype(np.int32), np.arange(len(words), dtype=np.int32)
-    starts = (keys[:, order] != keys[:, xp.roll(order, 1)]).any(0)
-    first = cummax(xp.where(starts, position, 0))
-    if in_runs_of is not None:
-        first = position - (position - first) % in_runs_of
-    return unpermute(order[first], order)
+    """Labels under which a row also leaves out its copies, or up to three rows that may be such."""
+    firsts = copies.first_copy(data, copies.LEFT_OUT_TOGETHER)
+    return firsts[None] if data.groups is None else namespace(firsts).stack([firsts, data.groups])
 
 
 def has_others(labels: Array, weights: Array) -> Array:
@@ -69,7 +49,7 @@ def shuffled(weights: Array) -> Array:
     """A fixed pseudo-random order of the rows. Absent ones come last, and do not disturb it."""
     xp, present, index = namespace(weights), weights > 0, np.arange(len(weights), dtype=np.int32)
     # The order of the ranks is known when this is compiled, so nothing need be sorted.
-    ranks = np.argsort(mix(index + 1)).astype(np.int32)
+    ranks = np.argsort(copies.mix(index + 1)).astype(np.int32)
 
     def to_the_front(chosen: Array, values: Any) -> Array:
         before = chosen.cumsum()
@@ -84,22 +64,3 @@ def in_shuffled_order(data: Data) -> Data:
         lambda rows: rows[order], (data.X, data.y, data.weights, data.groups)
     )
     return dataclasses.replace(data, X=X, y=y, weights=weights, groups=groups)
-
-
-def mix(words: Any) -> Any:
-    """A bijective hash of 32-bit words (MurmurHash3's finaliser)."""
-    rounds = ((16, np.uint32(0x85EBCA6B)), (13, np.uint32(0xC2B2AE35)), (16, np.uint32(1)))
-    return functools.reduce(lambda x, r: (x ^ (x >> r[0])) * r[1], rounds, words.astype(jnp.uint32))
-
-
-def _words(array: Array) -> Array:
-    array = stop_gradient(array).reshape(len(array), array.size // len(array))
-    if array.dtype.kind == "f":  # −0 equals 0
-        return (
-            namespace(array)
-            .where(array == 0, 0, array)
-            .ravel()
-            .view(np.uint32)
-            .reshape(len(array), -1)
-        )
-    return array.astype(np.uint32)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jkr._core import devices
-from jkr._core.numerics import is_traced
+from jkr._core.numerics import is_traced, unpermute
 from jkr._engine.backend import map_in_threads, tile_size, to_numpy
 
 
@@ -84,6 +84,25 @@ def over_queries(
 
     parts = map_in_threads(on_tile, range(0, m, tile), what)
     return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:m], *parts)
+
+
+def where_needed(
+    function: Callable[[Any], Any], per_query: Any, needed: Any, *, traced_tile: int
+) -> Any:
+    """`function(per_query)`, but with any values at the queries that are not `needed`."""
+    if not is_traced(needed):
+        results = function(jax.tree.map(lambda leaf: leaf[needed], per_query))
+        return jax.tree.map(lambda leaf: leaf.take(needed.cumsum() - 1, 0), results)
+    order, traced_once = jnp.argsort(~needed), jax.jit(function)
+
+    def on_tile(tile: tuple[Any, Array]) -> Any:
+        shapes = jax.eval_shape(traced_once, tile[0])
+        zeros = jax.tree.map(jnp.zeros_like, shapes)
+        return lax.cond(tile[1].any(), traced_once, lambda _: zeros, tile[0])
+
+    ordered = jax.tree.map(lambda leaf: leaf[order], (per_query, needed))
+    results = map_tiles(on_tile, ordered, traced_tile)
+    return jax.tree.map(lambda leaf: unpermute(leaf, order), results)
 
 
 def grown(array: Any, size: int) -> Any:

@@ -26,8 +26,8 @@ _BATCH = 2**20  # candidates that are held at once
 
 Query = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]  # distances and indices
 
-_trees_by_owner: weakref.WeakKeyDictionary[Any, dict[Any, "Tree"]] = weakref.WeakKeyDictionary()
-_kept: contextvars.ContextVar[dict[Any, "Tree"]] = contextvars.ContextVar("kept")
+_trees_by_owner: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_kept: contextvars.ContextVar[dict[Any, Any]] = contextvars.ContextVar("kept")
 
 
 def pays(X: Array, metric: Metric, m: int) -> bool:
@@ -107,7 +107,8 @@ class Tree:
 def kept_with(owner: Any) -> Iterator[None]:
     """Inside, `tree_of` keeps its trees for as long as `owner` lives.
 
-    Every search must then be among the first rows of one array, so that their number names a tree.
+    Each search must then be among the first rows of one of the owner's arrays, so that the array
+    and the number of rows name a tree.
     """
     token = _kept.set(_trees_by_owner.setdefault(owner, {}))
     try:
@@ -118,10 +119,10 @@ def kept_with(owner: Any) -> Iterator[None]:
 
 def tree_of(X: np.ndarray, present: np.ndarray, metric: Metric) -> Tree:
     trees = _kept.get({})
-    key = len(X), np.count_nonzero(present)
+    key = X.ctypes.data, len(X), np.count_nonzero(present)
     if key not in trees:
-        trees[key] = Tree(X, present, metric)
-    return trees[key]
+        trees[key] = Tree(X, present, metric), X  # X is held so that no other takes its address
+    return trees[key][0]
 
 
 def _drop(out: np.ndarray, distances: np.ndarray, index: np.ndarray) -> None:

@@ -16,6 +16,15 @@ from jkr.auto.prepare import VALIDATION_ROWS, Rows, inlying_sites
 from jkr.metrics import Embedded
 
 
+class Known(NamedTuple):
+    """What the earlier stages and the user have settled."""
+
+    local_gp: local_gp.Hyperparameters | None
+    class_shares: Float[Array, " k"] | None
+    correlation: Float[Array, ""]  # of the noise
+    min_bandwidth: Float[Array, ""]
+
+
 class Experts(NamedTuple):
     """What the experts hold. `_ask` sets their order."""
 
@@ -24,6 +33,7 @@ class Experts(NamedTuple):
     cell_sums: Array | None
     window_levels: Int[Array, " levels"]  # whose cells gather losses, as the sites do
     class_shares: Float[Array, " k"] | None  # about which one-hot y is centred
+    min_bandwidth: Float[Array, ""]
     extent: Float[Array, ""]  # the bandwidth that stands for the overall mean
     total_weight: Float[Array, ""]  # of the sites
     row_weight: Float[Array, ""]  # of an average row, on their scale
@@ -37,31 +47,44 @@ class Adaptive:
     def answer(self, index: Index, queries: Queries) -> Answer:
         return _combine(self.aggregation, *_ask((index, self.experts), queries))
 
+    @property
+    def neighbors(self) -> int:
+        return neighbors_for(self.experts.local_gp)
+
+
+def neighbors_for(hyperparameters: local_gp.Hyperparameters | None) -> int:
+    return neighborhoods.NEIGHBORS if hyperparameters is None else local_gp.NEIGHBORS
+
 
 def fit(
     index: Index,
     rows: Rows,
     queries: Queries,
     standard: Array,
-    hyperparameters: local_gp.Hyperparameters | None,
-    class_shares: Array | None,
+    known: Known,
 ) -> tuple[Adaptive, Answer]:
     """The method, and its answer at the held-out `queries`. `standard`: the sites, unmapped."""
     xp, sites, globals_ = namespace(standard), index.sites, None
+    hyperparameters, class_shares, correlation, min_bandwidth = known
     # Leverage can take out a row and its copies, but not a group.
     if isinstance(index.metric, Embedded) and rows.groups is None:
         points = global_gp.inputs(index.metric, sites.points, standard)
         on_line = points.shape[2] == 1  # where the landmarks are so few that NumPy is as quick
         points = points if on_line else placed(points, len(standard))
-        globals_ = to_numpy(global_gp.fit(points, inlying_sites(sites, rows), class_shares))
-    everywhere = xp.arange(len(standard))[None]
+        globals_ = to_numpy(
+            global_gp.fit(points, inlying_sites(sites, rows), class_shares, correlation)
+        )
+    extent = neighborhoods.distances_at(
+        index, sites.points[:1], xp.arange(len(standard))[None]
+    ).max()
     experts = Experts(
         local_gp=hyperparameters,
         global_gp=globals_,
         cell_sums=neighborhoods.cell_sums(index, rows, queries.nearest),
         window_levels=_window_levels(index),
         class_shares=class_shares,
-        extent=neighborhoods.distances_at(index, sites.points[:1], everywhere).max(),
+        min_bandwidth=min_bandwidth,
+        extent=xp.maximum(extent, min_bandwidth),
         total_weight=sites.weights.sum(),
         row_weight=sites.weights.sum() / rows.precision.sum(),
     )
@@ -79,6 +102,7 @@ def fit(
         _allowed(index, estimates.mean.shape[1]),
         scales,
         class_shares,
+        correlation,
         table_size=int(starts[-1]),
     )
     return Adaptive(experts, weighing), answer
@@ -94,7 +118,7 @@ def _ask(shared: tuple[Index, Experts], queries: Queries) -> tuple[Estimates, Wi
         None if experts.local_gp is None else local_gp.predict(experts.local_gp, sites),
         *smooth,
     ]
-    return _join(parts, experts.class_shares, experts.row_weight), around
+    return _join(parts, experts.class_shares, experts.row_weight, experts.min_bandwidth), around
 
 
 @stage
@@ -102,7 +126,7 @@ def _gather(
     index: Index, experts: Experts, queries: Queries
 ) -> tuple[Neighborhood, Neighborhood, Neighborhood | None, list[Estimates], Window]:
     """All that reads the rows: the neighbourhoods, the global experts, and the windows."""
-    xp, (points, standard, held_out, nearest) = namespace(queries.points), queries
+    xp, (points, standard, held_out, nearest, _) = namespace(queries.points), queries
     sites = neighborhoods.of_sites(index, points, nearest.sites, held_out)
     narrow, cells = neighborhoods.on_principal_axes(index, sites), None
     indices, distances = nearest.validated[:, None], nearest.distances[:, None]
@@ -131,12 +155,16 @@ def _gather(
 
 @stage
 def _join(
-    parts: list[Estimates | None], class_shares: Array | None, row_weight: Array
+    parts: list[Estimates | None],
+    class_shares: Array | None,
+    row_weight: Array,
+    min_bandwidth: Array,
 ) -> Estimates:
-    """An expert that failed becomes the last, the mean of y, so that it cannot spoil the others."""
+    """Where an expert failed or is too narrow, the last one stands in for it: the mean of y."""
     xp, found = namespace(row_weight), [each for each in parts if each is not None]
     joined = Estimates(*(xp.concatenate(fields, 1) for fields in zip(*found)))
     sound = xp.isfinite(joined.mean.sum(2) + joined.variance + joined.bandwidth)
+    sound &= joined.bandwidth >= min_bandwidth
     mean, variance, bandwidth = (
         xp.where(expand(sound, each), each, each[:, -1:]) for each in joined
     )

@@ -21,12 +21,14 @@ from jkr._core.numerics import (
 )
 from jkr._engine.backend import hot, map_each, stage
 from jkr._engine.tiles import weighted_rows, with_zero_rows
+from jkr.auto import dependence
 from jkr.auto.experts import Estimates
 from jkr.auto.prepare import Rows, validation_part
 
 SCALES = 3  # the sites, and two levels of cells: some 32, 128 and 512 rows
 WINDOW = 48
 _TEMPERATURE = 4.0
+_MARGIN = 1.3
 _EM_ROWS, _EM_STEPS = 8192, 160
 _STACKED_SHARE = 0.75  # labels are too noisy for local evidence to settle more than the rest
 
@@ -53,7 +55,7 @@ class Window(NamedTuple):
     def total_without_own(self, table: Array, homes: Int[Array, "m scales"], own: Array) -> Array:
         """Less each query's `own` values, which lie in the table at its `homes`."""
         share = sum_last(self.taper * (self.indices == homes[..., None]))
-        return (self.total(table) - share[..., None] * own[:, None]).clip(0)
+        return self.total(table) - share[..., None] * own[:, None]
 
 
 def window(indices: Array, distances: Array, size: np.ndarray | int = WINDOW) -> Window:
@@ -72,15 +74,16 @@ class Aggregation(NamedTuple):
     allowed: Bool[Array, " C"]
     priors: Float[Array, "scales C"]
     votes: Float[Array, " scales"]  # which sum to 1
-    stacked: Float[Array, " C"] | None  # for classes, the one mixture with the least log loss
+    overall: Float[Array, " C"]  # one mixture for all the queries
+    overall_share: Float[Array, ""]  # of the weight; the rest goes by local evidence
+    offset: Float[Array, " k"]  # a wide kernel loses some of a large y beside an edge; this returns it
 
     def combine(self, experts: Estimates, losses: Float[Array, "m scales C"]) -> Answer:
         xp = namespace(losses)
         posteriors = _likelihoods(losses, self.allowed) * self.priors
         votes = self.votes / sum_last(posteriors)
         weights: Array = sum(votes[:, i, None] * posteriors[:, i] for i in range(len(self.votes)))
-        if self.stacked is not None:
-            weights = _STACKED_SHARE * self.stacked + (1 - _STACKED_SHARE) * weights
+        weights = self.overall_share * self.overall + (1 - self.overall_share) * weights
         means, measured = experts.mean.swapaxes(1, 2), experts.bandwidth > 0
         mean = sum_last(weights[:, None] * means)
         between = sum_last(weights[:, None] * (means - mean[..., None]) ** 2)
@@ -92,7 +95,7 @@ class Aggregation(NamedTuple):
         ]
         sd, log_h, known = sum_last(weights * xp.stack(terms))
         return Answer(
-            mean, sd**2, between, xp.exp(safe_divide(log_h, known)), xp.zeros(len(mean), np.int32)
+            mean + self.offset, sd**2, between, xp.exp(safe_divide(log_h, known)), xp.zeros(len(mean), np.int32)
         )
 
 
@@ -105,6 +108,7 @@ def fit(
     allowed: Bool[Array, " C"],
     scales: Bool[Array, " scales"],
     class_shares: Array | None,
+    correlation: Float[Array, ""],
     *,
     table_size: int,
 ) -> tuple[Aggregation, Answer]:
@@ -117,23 +121,53 @@ def fit(
     local = (
         _local_noise(losses, counted, around, homes) if class_shares is None else 0 * counted + 1
     )
-    losses = losses / _noise_levels(local, losses, counted)[:, None]
+    levels = _noise_levels(local, losses, counted)
+    even = losses / (safe_divide(losses.sum(0).min(), counted.sum()) + 1e-12)
+    losses, even = (
+        _for_dependent_noise(each, experts.variance, counted, correlation)
+        for each in (losses / levels[:, None], even)
+    )
     if rows.groups is not None:
         best = residuals[:, losses.sum(0).argmin()] * counted[:, None]
-        losses = losses / _design_effect(best, rows.groups, n)
+        effect = _design_effect(best, rows.groups, n)
+        losses, even = losses / effect, even / effect
 
     table = sum(segment_sum(losses, home, table_size) for home in homes.T)
     totals = around.total_without_own(table, homes, losses)
     likelihoods = _likelihoods(totals[:_EM_ROWS], allowed).swapaxes(0, 1)
     priors = map_each(lambda each: _prior(each, counted[:_EM_ROWS], allowed), likelihoods)
-    stacked = None
+    votes, weights = (scales / scales.sum()).astype(losses.dtype), rows.precision * counted
     if class_shares is not None:
-        truth, weights = rows.held_out.y[:_EM_ROWS] + class_shares, rows.precision * counted
+        truth = rows.held_out.y[:_EM_ROWS] + class_shares
         hits = ((experts.mean[:_EM_ROWS] + class_shares) @ truth[..., None])[..., 0]
-        stacked = _prior((hits.clip(0) + 0.01) * allowed, weights[:_EM_ROWS], allowed)
-    votes = (scales / scales.sum()).astype(losses.dtype)
-    aggregation = Aggregation(table, allowed, priors, votes, stacked)
+        overall = _prior((hits.clip(0) + 0.01) * allowed, weights[:_EM_ROWS], allowed)
+        share, offset = xp.asarray(_STACKED_SHARE, losses.dtype), 0 * class_shares
+    else:
+        overall = _likelihoods(even.sum(0), allowed)
+        overall = overall / overall.sum()
+        local_only = Aggregation(table, allowed, priors, votes, overall, 0 * votes[0], 0 * residuals[0, 0])
+        fits = local_only.combine(experts, totals).mean, overall @ experts.mean
+        share = 1 - _local_share(*fits, rows.held_out.y, weights / levels)
+        offset = share * safe_divide(weights @ (rows.held_out.y - fits[1]), weights.sum())
+    aggregation = Aggregation(table, allowed, priors, votes, overall, share, offset)
     return aggregation, aggregation.combine(experts, totals)
+
+
+def _local_share(local: Array, overall: Array, y: Array, weights: Array) -> Array:
+    """How far to go from the overall mixture to the local ones: least squares, shrunk by its error.
+
+    Under a long tail, local evidence comes from the luck of a few rows, and this is near 0.
+    """
+    step, weights = local - overall, safe_divide(weights, weights.max())
+    size = weights @ sum_last(step**2)
+    share = safe_divide(weights @ sum_last(step * (y - overall)), size).clip(0)
+    scores = weights * sum_last(step * (y - overall - share * step))
+    others = size - weights * sum_last(step**2)  # as in a jackknife, so that one row proves nothing
+    variance = (safe_divide(scores, others.clip(1e-3 * size)) ** 2).sum()
+    return (share - _C[0] * safe_divide(variance, share)).clip(0, 1) if _C[0]>=0 else 0*share+1
+
+
+_C=[2.0]
 
 
 def _likelihoods(losses: Array, allowed: Array) -> Array:
@@ -171,7 +205,7 @@ def _local_noise(losses: Array, counted: Array, around: Window, homes: Array) ->
     finest = Window(around.indices[:, :1], around.taper[:, :1])
     sums = finest.total_without_own(
         segment_sum(values, homes[:, 0], len(losses)), homes[:, :1], values
-    )
+    ).clip(0)
     return safe_divide(sums[:, 0, 1:].min(1), sums[:, 0, 0])
 
 
@@ -179,6 +213,15 @@ def _noise_levels(local: Array, losses: Array, counted: Array) -> Array:
     """σ² at each row: the geometric mean of the local and the overall, as few rows misjudge it."""
     level = safe_sqrt(local + 1e-3 * safe_divide(sum_last(losses.T).min(), counted.sum()))
     return level * safe_divide((safe_divide(1, level) @ losses).min(), counted.sum()) + 1e-12
+
+
+def _for_dependent_noise(losses: Array, variances: Array, counted: Array, rho: Array) -> Array:
+    """Adds back the noise that a row shares with its neighbours (Altman, 1990). With ρ = 0, none.
+
+    The losses come in units of the best expert's, which has predicted all the noise that it can.
+    """
+    shared = 2 * _MARGIN * dependence.covariance_with_fit(rho, variances) * counted[:, None]
+    return (losses * dependence.interpolation_share(rho) + shared) / dependence.long_run_factor(rho)
 
 
 def _design_effect(residuals: Array, groups: Array, count: int) -> Array:

@@ -12,10 +12,12 @@ from jax.typing import ArrayLike
 from jkr._boundary import calling, inputs, padding, tables
 from jkr._boundary.labels import MOST_VALUES, encode
 from jkr._core import devices
-from jkr._core.compiling import refuse_gradients
+from jkr._core.arrays import scalar
+from jkr._core.compiling import own_settings, refuse_gradients
+from jkr._engine.backend import to_numpy
 from jkr._engine.data import Data
-from jkr.auto import pipeline
-from jkr.auto.model import Description, Model, Options
+from jkr.auto import outputs, pipeline
+from jkr.auto.model import Description, Model, Options, Settings
 from jkr.metrics import Linear, Metric, MetricLike, Scaled, as_metric, euclidean
 from jkr.vsm.step import Callback, seed_of
 
@@ -33,6 +35,7 @@ def fit(
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     robust: bool = False,
+    min_bandwidth: Any = None,
     progress: bool = False,
     key: Array | None = None,
     callback: Callback | None = None,
@@ -50,7 +53,10 @@ def fit(
             standardise the columns.
         weights: `(n,)`, relative. A row of weight 0 is absent, whatever it holds.
         groups: `(n,)` ids of rows whose noise is dependent, such as a subject or `t // block`.
+            Without them, noise that is correlated along a single column is found and allowed for.
         robust: ignore wild values of y, while keeping true jumps. It takes twice as long.
+        min_bandwidth: nothing narrower is used, which gives the trend under a season. It is in the
+            units of `Prediction.bandwidth`, and may be a duration if X is a column of times.
         progress: show a bar for each long stage. It needs a plain call, with no `mesh`.
         key: draws other minibatches. Without it the fit is deterministic.
         callback: called with a `jkr.vsm.Progress` as the metric is learned.
@@ -64,9 +70,8 @@ def fit(
     """
     options = Options(method, False, bool(robust), metric is not None)
     data, description = _read(X, y, metric, weights, groups, options)
-    return fit_rows(
-        data, seed_of(key), description, progress=progress, callback=callback, mesh=mesh
-    )
+    settings = _settings(key, min_bandwidth, method)
+    return fit_rows(data, settings, description, progress=progress, callback=callback, mesh=mesh)
 
 
 def fit_classifier(
@@ -78,6 +83,7 @@ def fit_classifier(
     metric: MetricLike | None = None,
     weights: ArrayLike | None = None,
     groups: ArrayLike | None = None,
+    min_bandwidth: Any = None,
     progress: bool = False,
     key: Array | None = None,
     callback: Callback | None = None,
@@ -98,9 +104,15 @@ def fit_classifier(
     data, description = _read(X, one_hot, metric, weights, groups, options)
     # Datetimes would come back from `tolist` as integers, which their dtype turns back.
     description = description._replace(labels=(tuple(classes.tolist()), classes.dtype.str))
-    return fit_rows(
-        data, seed_of(key), description, progress=progress, callback=callback, mesh=mesh
-    )
+    settings = _settings(key, min_bandwidth, method)
+    return fit_rows(data, settings, description, progress=progress, callback=callback, mesh=mesh)
+
+
+def _settings(key: Array | None, min_bandwidth: Any, method: str) -> Settings:
+    if min_bandwidth is not None and method == "vsm":
+        raise ValueError("min_bandwidth needs a method other than 'vsm', whose kernel has ten rows")
+    least = 0 if min_bandwidth is None else tables.in_seconds(min_bandwidth)
+    return Settings(seed_of(key), scalar(least, "min_bandwidth", or_zero=True))
 
 
 def _read(
@@ -128,7 +140,7 @@ def _read(
 
 def fit_rows(
     data: Data,
-    seed: Any,
+    settings: Settings,
     description: Description,
     *,
     progress: bool = False,
@@ -136,11 +148,11 @@ def fit_rows(
     mesh: Mesh | None = None,
 ) -> Model:
     """`fit` from checked rows, which is how `load` fits again."""
-    data = refuse_gradients(data, "fit", "kernel_estimate or vsm.loss")
+    data, settings = refuse_gradients((data, settings), "fit", "kernel_estimate or vsm.loss")
     data = dataclasses.replace(data, point=(), output=())  # which no stage may be keyed on
     fitted = calling.run(
         pipeline.fit,
-        (padding.rows(data, _SIZES, 4), seed),
+        (padding.rows(data, _SIZES, 4), settings),
         mesh=devices.checked(mesh),
         progress=progress,
         options=description.options,
@@ -148,8 +160,11 @@ def fit_rows(
     )
     # JAX may use a NumPy array in place, and this one may be the user's own.
     data = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, data)
-    metric = _with_constant_columns(fitted.metric, description.schema)
-    return Model(*calling.on_device((metric, fitted, data, seed)), description)
+    with own_settings():
+        metrics = to_numpy([each.metric for each in fitted])
+        metric = metrics[0] if description.options.given_metric else outputs.joint_metric(metrics)
+        metric = _with_constant_columns(metric, description.schema)
+    return Model(*calling.on_device((metric, fitted, data, settings)), description)
 
 
 def _with_constant_columns(metric: Metric, schema: tables.Schema) -> Metric:

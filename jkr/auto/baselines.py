@@ -1,5 +1,8 @@
 """The methods "global", "lepski" and "vsm": the public functions, behind `fit`'s interface."""
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -11,12 +14,12 @@ from jkr._engine import estimates
 from jkr._engine.backend import fixed_tile, hot
 from jkr._engine.data import Data
 from jkr._engine.distances import distances_to
-from jkr._engine.leave_out import LeftOut, tuning_labels
+from jkr._engine.leave_out import LeftOut, own_labels, tuning_labels
 from jkr._engine.nearest import nearest
 from jkr._engine.solve import terms
 from jkr._engine.tiles import over_queries
 from jkr.auto.aggregation import Answer
-from jkr.auto.neighborhoods import Index, Queries
+from jkr.auto.neighborhoods import NEIGHBORS, Index, Queries
 from jkr.auto.prepare import VALIDATION_ROWS
 from jkr.kernels import gaussian
 from jkr.status import flags
@@ -28,16 +31,22 @@ _LINEAR_TERMS = 32  # past this many, a local linear fit is too slow to search o
 class Baseline:
     """A method with one expert."""
 
+    neighbors = NEIGHBORS  # for the error bars
+
     def at(self, points: Array, left_out: LeftOut | None) -> Answer:
         raise NotImplementedError
 
     def answer(self, _: Index, queries: Queries) -> Answer:
-        return over_queries(_at_tile, self, queries.points, tile=fixed_tile(128), traced_tile=2**14)
+        per_query = queries.points, queries.rows
+        return over_queries(_at_tile, self, per_query, tile=fixed_tile(128), traced_tile=2**14)
 
 
 @hot
-def _at_tile(method: Baseline, points: Array) -> Answer:
-    return method.at(points, None)
+def _at_tile(method: Any, tile: tuple[Array, Array | None]) -> Answer:
+    (points, rows), labels = tile, own_labels(method.data)
+    if rows is None:
+        return method.at(points, None)
+    return method.at(points, LeftOut(labels, jnp.where(rows[:, None] < 0, -1, labels.T[rows])))
 
 
 def _answer(mean: Array, variance: Array, bandwidth: Array, status: Array | int = 0) -> Answer:
@@ -63,11 +72,11 @@ class Global(Baseline):
         return jax.lax.switch(self.degree, [lambda d=d: of_degree(d) for d in _degrees(self.data)])
 
 
-def _fit_global(data: Data) -> Global:
+def _fit_global(data: Data, min_bandwidth: Array) -> Global:
     degree = _degrees(data)[-1]
     cost = len(data.X) * (4 + terms(data.X[0].size, degree)) ** 2
     rows = cross_validation.held_out_rows(data, max(512, int(4e9) // cost))
-    return Global(data, *cross_validation.search(data, rows, gaussian, degree, True))
+    return Global(data, *cross_validation.search(data, rows, gaussian, degree, True, min_bandwidth))
 
 
 def _degrees(data: Data) -> list[int]:
@@ -86,6 +95,12 @@ class Lepski(Baseline):
         variance = safe_divide(1, lepski.as_counts(self.data, self.rule.kernel, chosen.mass))
         status = flags(EMPTY_BALL=chosen.mass == 0, NO_ADMISSIBLE=~chosen.admissible)
         return _answer(chosen.mean, variance, chosen.bandwidth, status)
+
+
+def _fit_lepski(data: Data, min_bandwidth: Array) -> Lepski:
+    rule = _calibration.calibrate(data)
+    grid, widest = (jnp.maximum(each, min_bandwidth) for each in (rule.bandwidths, rule.widest))
+    return Lepski(data, dataclasses.replace(rule, bandwidths=grid, widest=widest))
 
 
 @pytree
@@ -117,13 +132,13 @@ def _fit_vsm(data: Data) -> Vsm:
 
 
 @hot
-def fit(data: Data, log_r: Array | None, *, name: str) -> tuple[Baseline, Answer]:
+def fit(
+    data: Data, log_r: Array | None, min_bandwidth: Array, *, name: str
+) -> tuple[Baseline, Answer]:
     """The method, and its answer at the validation rows. `log_r` is VSM's, if it was learned."""
     if name == "vsm":
         method: Baseline = _fit_vsm(data) if log_r is None else Vsm(data, log_r)
     else:
-        method = (
-            _fit_global(data) if name == "global" else Lepski(data, _calibration.calibrate(data))
-        )
+        method = (_fit_global if name == "global" else _fit_lepski)(data, min_bandwidth)
     labels, first = tuning_labels(data), slice(VALIDATION_ROWS)
     return method, method.at(data.X[first], LeftOut(labels, labels.T[first]))

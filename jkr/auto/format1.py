@@ -18,10 +18,11 @@ import numpy as np
 
 from jkr import metrics
 from jkr._boundary.tables import Column, Schema
+from jkr._core.arrays import to_float
 from jkr._core.numerics import unpermute
 from jkr._engine.data import Data
 from jkr._engine.leave_out import shuffled
-from jkr.auto.model import Description, Model, Options
+from jkr.auto.model import Description, Model, Options, Settings
 from jkr.metrics import MetricLike
 
 _ADAPTERS = ("KernelRegressor", "KernelClassifier", "MetricLearner")
@@ -98,7 +99,8 @@ def load(
                 f"the file is a pickle of a {type(record).__name__}, not of a jkr model"
             )
         rows = _rows(record, metric)
-        return fit_again(rows, np.zeros(rows.weights.shape[:-1], np.uint32), _description(record))
+        zeros = np.zeros(rows.weights.shape[:-1], np.uint32)
+        return fit_again(rows, Settings(zeros, to_float(zeros)), _description(record))
 
     if type(record).__name__ not in _ADAPTERS:
         return model_of(record)

@@ -38,6 +38,7 @@ _STEPS, _FEW_STEPS = 44, 26
 _UPDATES, _BATCH = 10, 128  # in a step, which shares one search for neighbours
 _CUTS = np.array([1e-6, 0.05, 0.1, 0.2, 0.4])  # of the strongest column
 _COLUMN_PRICE = 2.0
+_FARTHEST_Y = 12.0  # in standard deviations, so that no few rows of a long tail decide the metric
 _ADAM = optax.scale_by_adam(b2=0.99)
 
 
@@ -88,6 +89,9 @@ def learn(
     callback: Callback | None,
 ) -> tuple[LinearMap | None, local_gp.Hyperparameters]:
     sites, rows = validation_part((inlying_sites(sites, rows), rows))
+    sites = sites._replace(y=sites.y.clip(-_FARTHEST_Y, _FARTHEST_Y))
+    held_out = rows.held_out._replace(y=rows.held_out.y.clip(-_FARTHEST_Y, _FARTHEST_Y))
+    rows = rows._replace(held_out=held_out)
     xp, d, present = namespace(sites.y), sites.points.shape[1], (rows.evidence > 0).sum()
     points = with_zero_columns(sites.points) if learns_map else sites.points
     is_column = np.arange(points.shape[1]) < d

@@ -1,19 +1,24 @@
 """A fitted model: the arrays that the stages read, and the names that they never see."""
 
+import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jkr._boundary.tables import Schema
 from jkr._core.compiling import pytree, static
+from jkr._core.numerics import namespace
+from jkr._engine.backend import to_numpy
 from jkr._engine.data import Data
 from jkr.auto.adaptive import Adaptive
+from jkr.auto.aggregation import Answer
 from jkr.auto.baselines import Baseline
 from jkr.auto.metric_learning import LinearMap
 from jkr.auto.neighborhoods import Index
-from jkr.auto.prepare import Scaling, Target
+from jkr.auto.prepare import HeldOut, Scaling, Target
 from jkr.auto.uncertainty import Uncertainty
 from jkr.metrics import Metric
 
@@ -25,7 +30,7 @@ class Prediction(NamedTuple):
         mean: `(*batch, *output)`; for a classifier, `(*batch, classes)` probabilities.
         stderr: of `mean`, from the local noise and the doubt about the local bandwidth.
         bandwidth: `batch`, in `model.metric`: the user's units if X has one column or the metric
-            was given. For "adaptive" it is the geometric mean over the experts.
+            was given. For "adaptive" it is the geometric mean over the experts and the outputs.
         effective_neighbors: `batch`, the number of rows whose plain mean would be as noisy.
         status: `batch`, bits of `jkr.Status`.
     """
@@ -37,6 +42,21 @@ class Prediction(NamedTuple):
     status: Array
 
 
+class Slope(NamedTuple):
+    """The gradient of the regression function.
+
+    Attributes:
+        mean: `(*batch, *point, *output)`, per unit of each column: per second for times, and per km
+            east and north under `haversine`.
+        stderr: of `mean`.
+        status: `batch`, bits of `jkr.Status`.
+    """
+
+    mean: Array
+    stderr: Array
+    status: Array
+
+
 class Options(NamedTuple):
     method: str
     classes: bool  # y is one-hot
@@ -44,8 +64,15 @@ class Options(NamedTuple):
     given_metric: bool  # it is to be used as it is
 
 
+class Settings(NamedTuple):
+    """The options that are numbers, and so compile nothing anew."""
+
+    seed: Array
+    min_bandwidth: Array
+
+
 class Fitted(NamedTuple):
-    """What the stages of `fit` found, on the columns that vary."""
+    """What the stages of `fit` found for one block of outputs, on the columns that vary."""
 
     metric: Metric
     importance: Float[Array, " d"] | None
@@ -58,6 +85,9 @@ class Fitted(NamedTuple):
     uncertainty: Uncertainty
     calibration: Float[Array, " 2"] | None  # of class probabilities
     reach: Float[Array, ""]  # a query farther than this from every site is extrapolated
+    held_out: HeldOut  # how to do without each of the shuffled rows
+    held_out_answer: Answer  # at the validation rows
+    places: Int[Array, " n"]  # each row's among the shuffled ones; −1 if it was not fitted
 
 
 class Description(NamedTuple):
@@ -76,17 +106,26 @@ class Model:
     Attributes:
         metric: the metric in use, as any `metric=` takes it, on the numeric columns of X.
         classes: a classifier's labels, in the order of its probabilities.
+        noise_correlation: `output`, between the noise of one row and of the next along a single
+            column, as `fit` found it and allowed for it. It is 0 if `fit` found none.
 
     Nothing else is public.
     """
 
     metric: Metric
-    fitted: Fitted
-    rows: Data  # with `seed`, all that it takes to fit again
-    seed: Array
+    fitted: tuple[Fitted, ...]
+    rows: Data  # with `settings`, all that it takes to fit again
+    settings: Settings
     description: Description = static()
 
     @property
     def classes(self) -> np.ndarray | None:
         labels = self.description.labels
         return None if labels is None else np.array(labels[0], labels[1])
+
+    @property
+    def noise_correlation(self) -> Array:
+        found = to_numpy([each.uncertainty.correlation for each in self.fitted])
+        size, output = self.fitted[0].target.sd.shape[-1], self.description.output
+        each = namespace(*found).stack(found, -1).repeat(size, -1)[..., : math.prod(output)]
+        return jax.device_put(each.reshape(each.shape[:-1] + output))

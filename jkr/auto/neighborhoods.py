@@ -75,6 +75,7 @@ class Queries(NamedTuple):
     standard: Float[Array, "m ..."]  # the same before the learned map
     held_out: HeldOut
     nearest: Nearest
+    rows: Int[Array, " m"] | None = None  # the places of the rows, if `loo_predict` is asking
 
 
 class Neighborhood(NamedTuple):

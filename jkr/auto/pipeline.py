@@ -1,68 +1,69 @@
-"""The stages of `fit` and of `predict`, in order. No name of a column or a class reaches them."""
+"""The stages of `fit`, in order. No name of a column or a class reaches them."""
 
 import dataclasses
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jkr._boundary import precision
-from jkr._core.numerics import (
-    Array,
-    cond,
-    finite_rows,
-    namespace,
-    nan_unless,
-    safe_divide,
-    safe_sqrt,
-    scan,
-    take,
-    unpermute,
-)
+from jkr._core.numerics import Array, cond, namespace, safe_divide, safe_sqrt, scan, take, unpermute
 from jkr._core.wild import column_moments
-from jkr._engine import leave_out
-from jkr._engine.backend import stage, to_numpy
+from jkr._engine import copies, leave_out
+from jkr._engine.backend import to_numpy
 from jkr._engine.data import Data
-from jkr._engine.tiles import over_queries
 from jkr.auto import (
     adaptive,
     baselines,
+    dependence,
+    forecast,
     metric_learning,
     neighborhoods,
+    outputs,
     prepare,
     robust,
     uncertainty,
 )
-from jkr.auto.aggregation import Answer
 from jkr.auto.experts import local_gp
 from jkr.auto.metric_learning import LinearMap, mapped
-from jkr.auto.model import Fitted, Options, Prediction
+from jkr.auto.model import Fitted, Options, Settings
 from jkr.auto.neighborhoods import Queries
 from jkr.auto.prepare import Scaling
 from jkr.metrics import Embedded, Linear, Metric, Scaled
-from jkr.status import flags
 from jkr.vsm import training
 from jkr.vsm.model import STABILIZER
 from jkr.vsm.step import Callback
 
 
-def fit(data: Data, seed: Array, *, options: Options, callback: Callback | None) -> Fitted:
-    data, scaling = prepare.clean(data, given_metric=options.given_metric)
-    if options.robust:
-        return _fit_robustly(data, scaling, seed, options, callback)
-    return _fit(data, scaling, seed, options, callback)[0]
+def fit(
+    data: Data, settings: Settings, *, options: Options, callback: Callback | None
+) -> tuple[Fitted, ...]:
+    def fit_block(data: Data) -> Fitted:
+        data, scaling = prepare.clean(data, given_metric=options.given_metric)
+        data, first_copy = copies.merged(data)
+        if options.robust:
+            fitted = _fit_robustly(data, scaling, settings, options, callback)
+        else:
+            fitted, _ = _fit(data, scaling, settings, options, callback)
+        return fitted._replace(places=fitted.places[first_copy])
+
+    return outputs.each(fit_block, outputs.split(data, options))
 
 
 def _fit(
-    data: Data, scaling: Scaling | None, seed: Array, options: Options, callback: Callback | None
-) -> tuple[Fitted, Queries, Answer]:
-    """The fit, the validation rows, and its leave-one-out answer at each."""
+    data: Data,
+    scaling: Scaling | None,
+    settings: Settings,
+    options: Options,
+    callback: Callback | None,
+) -> tuple[Fitted, Queries]:
+    """The fit, and the validation rows."""
     # 1. Standardise, and merge equal rows into sites.
     standard, target, sites, rows = prepare.standardize(data, scaling, classes=options.classes)
     class_shares = target.level + target.mean if options.classes else None
 
     # 2. Learn the metric.
-    linear_map, hyperparameters, log_r = _learn(standard, sites, rows, seed, options, callback)
+    linear_map, hyperparameters, log_r = _learn(
+        standard, sites, rows, settings.seed, options, callback
+    )
     points = mapped(linear_map, sites.points)
 
     # 3. Index the sites, and find the neighbours of each validation row.
@@ -72,18 +73,18 @@ def _fit(
     )
     held_out = prepare.validation_part(rows.held_out)
     own = take(points, held_out.site)
-    nearest = neighborhoods.find(index, own, held_out, _neighbors_for(hyperparameters))
+    nearest = neighborhoods.find(index, own, held_out, adaptive.neighbors_for(hyperparameters))
     queries = Queries(own, take(sites.points, held_out.site), held_out, nearest)
 
     # 4. Fit the experts, and weigh them by their leave-one-out errors.
+    correlation = _noise_correlation(data, sites, rows, options)
     method: adaptive.Adaptive | baselines.Baseline
     if is_adaptive:
-        method, answer = adaptive.fit(
-            index, rows, queries, sites.points, hyperparameters, class_shares
-        )
+        known = adaptive.Known(hyperparameters, class_shares, correlation, settings.min_bandwidth)
+        method, answer = adaptive.fit(index, rows, queries, sites.points, known)
     else:
         standard = dataclasses.replace(standard, X=take(points, rows.held_out.site))
-        method, answer = baselines.fit(standard, log_r, name=options.method)
+        method, answer = baselines.fit(standard, log_r, settings.min_bandwidth, name=options.method)
 
     # 5. Calibrate the error bars on the same errors.
     calibration = uncertainty.calibration(rows, answer, class_shares) if options.classes else None
@@ -97,91 +98,16 @@ def _fit(
         target=target,
         site_index=index,
         method=method,
-        uncertainty=uncertainty.fit(rows, nearest, answer),
+        uncertainty=uncertainty.fit(
+            index, rows, nearest, answer, target, correlation, classes=options.classes
+        ),
         calibration=calibration,
         reach=_reach(queries, rows),
+        held_out=rows.held_out,
+        held_out_answer=answer,
+        places=_places(data.weights),
     )
-    return fitted, queries, answer
-
-
-class Asked(NamedTuple):
-    """Flat queries, about the origin of X."""
-
-    points: Array
-    unseen: Array  # (m,): whether one holds a category that X lacked
-    rounded_at: Array  # (m, d): the origin, if it was rounded before that was taken off; or 0
-
-
-def predict(fitted: Fitted, asked: Asked) -> tuple[Prediction, Array]:
-    """Flat results, and the expected absolute residual of a new row."""
-    # Enough queries to repay building a tree, and few enough to list their neighbours.
-    sizes: dict[str, Any] = {"tile": 2**16, "traced_tile": 2**14, "numpy_below": np.inf}
-    return over_queries(_predict_batch, fitted, asked, **sizes)
-
-
-def _predict_batch(fitted: Fitted, asked: Asked) -> tuple[Prediction, Array]:
-    # 1. Move the queries as the rows were moved.
-    standard = prepare.scaled(fitted.scaling, _within_the_ends(fitted, asked.points))
-    points = mapped(fitted.linear_map, standard)
-
-    # 2. Find their neighbours.
-    hyperparameters = (
-        fitted.method.experts.local_gp if isinstance(fitted.method, adaptive.Adaptive) else None
-    )
-    nearest = neighborhoods.find(fitted.site_index, points, None, _neighbors_for(hyperparameters))
-    queries = Queries(
-        points, standard, prepare.nothing_held_out(len(points), fitted.site_index.sites.y), nearest
-    )
-
-    # 3. Ask the experts, and weigh them. 4. Return to the user's units, with error bars and flags.
-    def on_tile(
-        shared: tuple[Any, Fitted], tile: tuple[Asked, Queries]
-    ) -> tuple[Prediction, Array]:
-        index, fitted = shared
-        return _finish(fitted, *tile, fitted.method.answer(index, tile[1]))
-
-    return neighborhoods.over_tiles(on_tile, (fitted.site_index, fitted), (asked, queries))
-
-
-@stage
-def _finish(
-    fitted: Fitted, asked: Asked, queries: Queries, answer: Answer
-) -> tuple[Prediction, Array]:
-    xp, target, nearest = namespace(answer.mean), fitted.target, queries.nearest
-    mean = target.mean + target.sd * answer.mean + target.level
-    if fitted.calibration is not None:
-        mean = uncertainty.calibrated(mean, *fitted.calibration)
-    scale = fitted.uncertainty.scale(nearest, answer)
-    stderr = fitted.uncertainty.stderr(fitted.site_index.sites, nearest, answer, scale)
-    points, valid = fitted.ends.ask(asked.points)
-    results = (
-        mean,
-        target.sd * stderr,
-        target.sd * scale,
-        answer.bandwidth,
-        safe_divide(1, answer.variance),
-    )
-    valid = valid & (nearest.sites[:, 0] != -2)
-    mean, stderr, scale, h, neighbors = nan_unless(valid, fitted.ends.checked(results))
-
-    unclipped = mapped(fitted.linear_map, prepare.scaled(fitted.scaling, points))
-    gap = neighborhoods.distances_at(fitted.site_index, unclipped, nearest.sites[:, :1])[:, 0]
-    ends = dataclasses.replace(fitted.ends, metric=fitted.metric)
-    spacing, _ = precision.spacing(ends, _within_the_ends(fitted, points) + asked.rounded_at)
-    status = answer.status | flags(
-        EXTRAPOLATED=(gap > fitted.reach) | asked.unseen,
-        LOW_PRECISION=((spacing > 0.01 * h) & (h > 0)) | (target.coarseness > 0.01),
-    )
-    status = xp.where(finite_rows(mean), status, flags(NON_FINITE=True))
-    return Prediction(mean, stderr, h, neighbors, status), scale
-
-
-def _within_the_ends(fitted: Fitted, points: Array) -> Array:
-    """Beyond the data the default holds the value at their edge, as polynomials run away."""
-    xp, (low, high), points = namespace(points), fitted.ends.X, fitted.ends.ask(points).points
-    if not (isinstance(fitted.method, adaptive.Adaptive) and fitted.ends.metric.monotone):
-        return points
-    return xp.where(points < low, low, xp.where(points > high, high, points))
+    return fitted, queries
 
 
 def _learn(
@@ -203,36 +129,38 @@ def _learn(
     return None, None, None
 
 
-def _neighbors_for(hyperparameters: local_gp.Hyperparameters | None) -> int:
-    return neighborhoods.NEIGHBORS if hyperparameters is None else local_gp.NEIGHBORS
+def _noise_correlation(
+    data: Data, sites: prepare.Sites, rows: prepare.Rows, options: Options
+) -> Array:
+    """Only a series has one: a single column, with seldom two rows at a point."""
+    is_curve = data.X.shape[1:] == (1,) and data.metric.monotone and not options.classes
+    if not (is_curve and options.method == "adaptive" and data.groups is None):
+        return namespace(data.y).zeros((), data.y.dtype)
+    present = prepare.inlying_sites(sites, rows).weights > 0
+    rho = dependence.correlation(sites.points[:, 0], sites.y, present)
+    return rho * (present.sum() >= 0.8 * data.size)
 
 
 def _fit_robustly(
-    data: Data, scaling: Scaling | None, seed: Array, options: Options, callback: Callback | None
+    data: Data,
+    scaling: Scaling | None,
+    settings: Settings,
+    options: Options,
+    callback: Callback | None,
 ) -> Fitted:
     """Fits the rows that are plainly sound, judges all by that fit, and fits again."""
-    xp, standard = namespace(data.y), prepare.scaled(scaling, data.X)
+    standard = prepare.scaled(scaling, data.X)
 
     def one_pass(trusted: Array, judge: Array) -> tuple[Array, Fitted]:
         kept = data.reweighted(data.weights * trusted)
-        fitted, queries, answer = _fit(kept, scaling, seed, options, callback)
+        fitted, _ = _fit(kept, scaling, settings, options, callback)
 
         def judged() -> Array:
-            found, scale = predict(
-                fitted, Asked(data.X, xp.zeros_like(trusted), xp.zeros_like(data.X))
-            )
-            both = xp.stack([data.y + data.level - found.mean, scale], 1)
-            # A row that was fitted is judged by its leave-one-out residual, where there is one.
-            left_out = [
-                queries.held_out.y - answer.mean,
-                fitted.uncertainty.scale(queries.nearest, answer),
-            ]
-            left_out = fitted.target.sd * xp.stack(left_out, 1)
-            order = leave_out.shuffled(kept.weights)
-            left_out = unpermute(xp.concatenate([left_out, both[order[len(left_out) :]]]), order)
-            residuals, scale = xp.where(trusted[:, None, None], left_out, both).swapaxes(0, 1)
+            asked = forecast.plain(data.X)._replace(rows=fitted.places)
+            (found, noise, _), target = forecast.forecast(fitted, asked), fitted.target
+            residuals = data.y + (data.level - target.level) - target.mean - target.sd * found.mean
             index = robust.neighbors(data, mapped(fitted.linear_map, standard))
-            return robust.confirmed(data, index, trusted, residuals, scale)
+            return robust.confirmed(data, index, trusted, residuals, target.sd * noise.scale)
 
         return cond(judge, judged, lambda: trusted), fitted
 
@@ -249,6 +177,11 @@ def _on_users_columns(
     if linear_map is None or linear_map.mixing is None:
         return Scaled(mapped(linear_map, scaling.inverse_sd))
     return Linear(mapped(linear_map, namespace(scaling.mean).diag(scaling.inverse_sd)).T)
+
+
+def _places(weights: Array) -> Array:
+    xp, order = namespace(weights), leave_out.shuffled(weights)
+    return xp.where(weights > 0, unpermute(xp.arange(len(order), dtype=np.int32), order), -1)
 
 
 def _ends(data: Data) -> Data:

@@ -1,8 +1,8 @@
 """`predict` and its companions, as users call them."""
 
-import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,14 +13,14 @@ from jax.typing import ArrayLike
 
 from jkr._boundary import calling, inputs, precision, tables
 from jkr._core import devices
-from jkr._core.arrays import require, scalar, to_float
+from jkr._core.arrays import positive, require, scalar, to_float
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import is_traced, namespace, segment_sum
 from jkr._engine import tree
 from jkr._engine.backend import to_numpy
-from jkr.auto import pipeline
-from jkr.auto.model import Model, Prediction
-from jkr.auto.pipeline import Asked
+from jkr.auto import forecast, outputs
+from jkr.auto.forecast import Asked
+from jkr.auto.model import Fitted, Model, Prediction, Slope
 from jkr.status import Status
 
 _ONE_BY_ONE = 32
@@ -29,34 +29,118 @@ _ONE_BY_ONE = 32
 def predict(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Prediction:
     """The prediction at `(*batch, *point)` queries, or at a table with the columns of X.
 
-    It is differentiable in the queries. Beyond the range of a column, the default method holds the
-    value at the edge; far from any row, the status has `EXTRAPOLATED`. `mesh` splits the
-    queries among its devices.
+    It is differentiable in the queries. Past the edge of a column, the default method continues the
+    trend with a growing `stderr`; where that cannot be trusted, the status has `EXTRAPOLATED`.
+    `mesh` splits the queries among its devices.
     """
-    return _predict(model, queries, mesh)[0]
+    return _run(_predictions, model, *_read(_checked(model), queries), mesh=mesh)
 
 
-@own_settings()
-def predict_interval(
-    model: Model, queries: Any, *, level: ArrayLike = 0.9, mesh: Mesh | None = None
-) -> tuple[Array, Array]:
-    """(lower, upper): a new observation falls between them with probability `level`.
+def predict_quantiles(
+    model: Model,
+    queries: Any,
+    levels: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    mesh: Mesh | None = None,
+) -> Array:
+    """`(*batch, L, *output)` quantiles of a new observation, at `(L,)` levels between 0 and 1.
 
-    The width follows the local size of the leave-one-out residuals, and is calibrated on them. It
-    is infinite if there are too few rows to reach the level: 0.9 needs nine.
+    They follow the local spread and skew of the leave-one-out residuals, never cross, and keep the
+    bounds of y. Those of counts are integers. A level under 1/(2n + 2) from either end is more than
+    n rows can reach, and gives the bound of y, or an infinity.
+
+    Args:
+        model: from `jkr.fit`.
+        queries: as in `predict`.
+        levels: in any order. One number gives no axis L.
+        weights: the new rows' own, a scalar or of shape `batch`, on the scale of the training
+            weights. As far as those proved to be inverse variances, they set each row's spread.
+        mesh: as in `predict`.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> model = jkr.fit(rng.uniform(size=2000), rng.poisson(1.0, 2000))
+        >>> jkr.predict_quantiles(model, 0.5, [0.1, 0.5, 0.85])
+        Array([0., 1., 2.], dtype=float32)
     """
     if _checked(model).classes is not None:
         raise TypeError("model is a classifier; predict gives its probabilities")
+    levels = positive(levels, "levels")
+    if levels.ndim > 1 or levels.size == 0:
+        raise ValueError(f"levels must have shape (L,), with L at least 1; got {levels.shape}")
+    require(levels < 1, levels, "levels", "must be below 1, as in 0.95")
+    _refuse_if_y_is_lost(model)
+    asked, batch = _read(model, queries)
+    if weights is not None:
+        weights = _relative_weights(model, weights, batch)
+    return _run(_quantiles, model, asked, batch, levels, weights, mesh=mesh)
+
+
+def predict_interval(
+    model: Model,
+    queries: Any,
+    *,
+    level: ArrayLike = 0.9,
+    weights: ArrayLike | None = None,
+    mesh: Mesh | None = None,
+) -> tuple[Array, Array]:
+    """(lower, upper): a new observation falls between them with probability `level`.
+
+    They are `predict_quantiles` at (1 ∓ level)/2, so each tail holds its share. They are infinite
+    if there are too few rows to reach the level: 0.9 needs nine.
+    """
     level = scalar(level, "level")
     require(level < 1, level, "level", "must be below 1, as in 0.9")
-    coarseness, bars = to_numpy((model.fitted.target.coarseness, model.fitted.uncertainty))
-    precision.refuse_if_y_is_lost(coarseness)
-    (mean, *_), scale = to_numpy(_predict(model, queries, mesh))
-    xp = namespace(mean, level)
-    multiple = xp.where((level < 1) & (coarseness <= 1), bars.quantile(level), np.nan)
-    multiple = multiple.reshape(model.description.output)
-    half_width = multiple * xp.where(xp.isinf(multiple), 1, scale)
-    return calling.on_device((mean - half_width, mean + half_width))
+    levels = namespace(level).stack([1 - level, 1 + level]) / 2
+    both = predict_quantiles(model, queries, levels, weights=weights, mesh=mesh)
+    axis, both = both.ndim - 1 - len(model.description.output), to_numpy(both)
+    return calling.on_device(tuple(namespace(both).moveaxis(both, axis, 0)))
+
+
+def predict_slope(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Slope:
+    """The gradient of the regression function, with its standard error.
+
+    It is smoothed over the local bandwidth, which `jax.grad` of `predict` is not. Each query costs
+    13 predictions a column in one or two columns, and 5 a column in more. A category gives a slope
+    for each of its levels' indicators.
+
+    Example:
+        >>> x = np.linspace(0, 3, 300)
+        >>> y = x**2 + np.random.default_rng(0).normal(0, 0.1, 300)
+        >>> jkr.predict_slope(jkr.fit(x, y), [1.0, 2.0]).mean.round()
+        Array([2., 4.], dtype=float32)
+    """
+    if not _checked(model).metric.has_offsets:
+        raise TypeError("model has a metric with no offsets, and so no slope")
+    (asked, batch), schema = _read(model, queries), model.description.schema
+    found = to_numpy(_run(_slopes, model, asked, batch, mesh=mesh, fuses=False))
+
+    def in_all_columns(field: Array) -> Array:
+        xp = namespace(field)
+        field = xp.moveaxis(
+            schema.with_constant_columns(xp.moveaxis(field, len(batch), -1)), -1, len(batch)
+        )
+        return field.reshape(batch + schema.point + model.description.output)
+
+    with own_settings():
+        return calling.on_device(Slope(*map(in_all_columns, found[:2]), found.status))
+
+
+def loo_predict(model: Model, *, mesh: Mesh | None = None) -> Prediction:
+    """A `Prediction` at each row of X, made without that row, its copies or its group.
+
+    The metric and the prior over the experts are those that were learned from all the rows. In
+    discrete data, up to three equal rows are left out too.
+
+    Example:
+        >>> x, y = np.arange(100.0), np.random.default_rng(0).normal(size=100)
+        >>> residuals = y - jkr.loo_predict(jkr.fit(x, y)).mean
+        >>> bool(residuals.std() >= y.std())
+        True
+    """
+    points = to_numpy(_checked(model).rows.X)
+    return _run(_held_out, model, forecast.plain(points), points.shape[:1], mesh=mesh)
 
 
 def predict_labels(model: Model, queries: Any) -> np.ndarray:
@@ -72,8 +156,16 @@ def predict_or_raise(model: Model, queries: Any) -> Prediction:
 
     A few queries are taken one by one, so that each gets the same bits as it would alone.
     """
-    precision.refuse_if_y_is_lost(_checked(model).fitted.target.coarseness)
-    prediction = _predict(model, queries, None, one_by_one=True)[0]
+    _refuse_if_y_is_lost(_checked(model))
+    asked, batch = _read(model, queries)
+    if 1 < math.prod(batch) <= _ONE_BY_ONE:
+        rows = (operator.itemgetter(slice(i, i + 1)) for i in range(len(asked.points)))
+        parts = to_numpy([_run(_predictions, model, jax.tree.map(row, asked), ()) for row in rows])
+        prediction = jax.tree.map(
+            lambda *a: namespace(*a).stack(a).reshape(batch + a[0].shape), *parts
+        )
+    else:
+        prediction = _run(_predictions, model, asked, batch)
     if is_traced(prediction.mean):
         raise TypeError("predict_labels is host only; under jit, take the argmax of predict's mean")
     finite = np.asarray(prediction.status) & Status.NON_FINITE.value == 0
@@ -87,12 +179,13 @@ def feature_importance(model: Model) -> Array:
 
     The indicators of a categorical column are summed. Columns that say the same share the credit.
     """
-    shares, schema = _checked(model).fitted.importance, model.description.schema
-    if shares is None:
+    blocks, schema = [each.importance for each in _checked(model).fitted], model.description.schema
+    if blocks[0] is None:
         raise TypeError("model has a metric with no column weights; fit it with metric=None")
-    if schema.columns is None and schema.varying is None:
-        return shares
-    shares, owners = schema.with_constant_columns(to_numpy(shares)), schema.owners()
+    if schema.columns is None and schema.varying is None and len(blocks) == 1:
+        return blocks[0]
+    shares = schema.with_constant_columns(sum(to_numpy(blocks)) / len(blocks))
+    owners = schema.owners()
     return calling.on_device(segment_sum(shares, owners, owners[-1] + 1))
 
 
@@ -104,39 +197,87 @@ def _checked(model: Model) -> Model:
     return model
 
 
-def _predict(
-    model: Model, queries: Any, mesh: Mesh | None, one_by_one: bool = False
-) -> tuple[Prediction, Array]:
-    asked, batch = _read(_checked(model), queries)
-    m, mesh, output = len(asked.points), devices.checked(mesh), model.description.output
+def _refuse_if_y_is_lost(model: Model) -> None:
+    for each in model.fitted:
+        precision.refuse_if_y_is_lost(each.target.coarseness)
+
+
+@own_settings()
+def _relative_weights(model: Model, weights: ArrayLike, batch: tuple[int, ...]) -> Array:
+    """Flat, and over the mean weight of the rows."""
+    weights, of_rows = positive(weights, "weights"), to_numpy(model.rows.weights)
+    if weights.shape not in ((), batch, (*batch, 1)):
+        raise ValueError(
+            f"weights must be a scalar or have the queries' batch shape {batch}; got {weights.shape}"
+        )
+    largest = of_rows.max()
+    relative = weights.ravel() / largest / (of_rows / largest).mean(where=of_rows > 0)
+    return namespace(relative).broadcast_to(relative, (math.prod(batch),))
+
+
+def _run(
+    job: Callable[..., Any],
+    model: Model,
+    asked: Asked,
+    batch: tuple[int, ...],
+    *arrays: Any,
+    mesh: Mesh | None = None,
+    fuses: bool = True,
+) -> Any:
+    """One of the jobs below. For a single query it is compiled whole, if it `fuses`."""
+    m, mesh = len(asked.points), devices.checked(mesh)
     if m == 0:
-        point = to_numpy(model.fitted.ends.X)[:1]
-        asked = Asked(point, np.zeros(1, bool), np.zeros_like(point))
-    if m == 1 and mesh is None:
-        return calling.run_fused(_predict_shaped, (model.fitted, asked), batch=batch, output=output)
-    if one_by_one and 1 < m <= _ONE_BY_ONE:
-        each = (jax.tree.map(operator.itemgetter(slice(i, i + 1)), asked) for i in range(m))
-        run = functools.partial(calling.run_fused, _predict_shaped, batch=(1,), output=output)
-        parts = to_numpy([run((model.fitted, one)) for one in each])
-        return jax.tree.map(lambda *a: np.reshape(a, batch + a[0].shape[1:]), *parts)
+        asked = forecast.plain(to_numpy(model.fitted[0].ends.X)[:1])
+    arrays = (model.fitted, asked, *arrays)
+    static: dict[str, Any] = {"job": job, "batch": batch, "output": model.description.output}
+    if m == 1 and mesh is None and fuses:
+        return calling.run_fused(_shaped, arrays, **static)
     with tree.kept_with(model):
-        arrays = model.fitted, asked
-        results = calling.run(_predict_shaped, arrays, mesh=mesh, batch=batch, output=output)
-    return calling.on_device(results)
+        return calling.on_device(calling.run(_shaped, arrays, mesh=mesh, **static))
 
 
-def _predict_shaped(
-    fitted: Any, asked: Asked, *, batch: tuple[int, ...], output: tuple[int, ...]
-) -> tuple[Prediction, Array]:
+def _shaped(
+    *arrays: Any, job: Callable[..., Any], batch: tuple[int, ...], output: tuple[int, ...]
+) -> Any:
+    """A result with more axes than the queries' ends in the outputs."""
+
     def shaped(field: Array) -> Array:
-        return field[: math.prod(batch)].reshape(batch + output * (field.ndim - 1))
+        rest = field.shape[1:-1] + output if field.ndim > 1 else ()
+        return field[: math.prod(batch)].reshape(batch + rest)
 
-    return jax.tree.map(shaped, pipeline.predict(fitted, asked))
+    return jax.tree.map(shaped, job(*arrays, k=math.prod(output)))
+
+
+# The jobs. Each puts flat queries to every block of outputs, and joins the answers.
+
+Blocks = tuple[Fitted, ...]
+
+
+def _predictions(blocks: Blocks, asked: Asked, *, k: int) -> Prediction:
+    return outputs.joined(outputs.each(lambda each: forecast.predict(each, asked), blocks), k)
+
+
+def _held_out(blocks: Blocks, asked: Asked, *, k: int) -> Prediction:
+    def without_each_row(fitted: Fitted) -> Prediction:
+        return forecast.predict(fitted, asked._replace(rows=fitted.places[: len(asked.points)]))
+
+    return outputs.joined(outputs.each(without_each_row, blocks), k)
+
+
+def _slopes(blocks: Blocks, asked: Asked, *, k: int) -> Slope:
+    return outputs.joined(outputs.each(lambda each: forecast.slope(each, asked), blocks), k)
+
+
+def _quantiles(blocks: Blocks, asked: Asked, levels: Array, weights: Any, *, k: int) -> Array:
+    xp = namespace(levels)
+    flat = xp.where(levels < 1, levels, np.nan).ravel()
+    found = outputs.each(lambda each: forecast.quantiles(each, asked, flat, weights), blocks)
+    return outputs.side_by_side(found, k).reshape(len(found[0]), *levels.shape, k)
 
 
 def _read(model: Model, queries: Any) -> tuple[Asked, tuple[int, ...]]:
     """Flat queries in the model's columns, and their batch shape."""
-    schema, ends = model.description.schema, model.fitted.ends
+    schema, ends = model.description.schema, model.fitted[0].ends
     array, unseen = tables.read_queries(queries, schema)
     batch = inputs.batch_shape(array.shape, schema.point, "n")
     m, rounded = math.prod(batch), not inputs.is_exact(array)

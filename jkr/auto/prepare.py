@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jkr._boundary import precision
 from jkr._core.numerics import Array, cummax, namespace, safe_divide, segment_sum, take
 from jkr._core.wild import inliers, mean_and_sd
-from jkr._engine import leave_out, strays
+from jkr._engine import copies, leave_out, strays
 from jkr._engine.backend import stage
 from jkr._engine.data import Data
 from jkr.auto import gaps
@@ -19,7 +19,8 @@ T = TypeVar("T")
 
 FOLDS = 16
 VALIDATION_ROWS = 2**16  # the most rows that are held out in turn, to judge the experts by
-_FENCE = 4.0  # in ranges of the central 98% of y
+_GAP_IN_Y = 100.0  # so wide that no long tail and no peak has one
+_FEWEST_AT_A_BOUND = 5  # sites
 _WILDEST_Y = 1e9  # in standard deviations; squares must stay finite
 
 
@@ -38,6 +39,20 @@ class Target(NamedTuple):
     mean: Float[Array, " k"]
     sd: Float[Array, " k"]
     coarseness: Float[Array, ""]  # the spacing of floats at that level, over the sd
+    bounds: Float[Array, "2 k"]  # that y cannot pass, in the user's units; infinite if it has none
+    is_integer: Bool[Array, " k"]
+
+    def in_users_units(self, y: Array) -> Array:
+        return self.mean + self.sd * y + self.level
+
+    def within_bounds(self, y: Array) -> Array:
+        xp, (lower, upper) = namespace(y), self.bounds
+        return xp.where(y < lower, lower, xp.where(y > upper, upper, y))
+
+    def at_bounds(self, y: Array) -> Array:
+        """For standard y: −1 at the lower bound, 1 at the upper, and 0 between."""
+        lower, upper = safe_divide(self.bounds - self.level - self.mean, self.sd)
+        return 1.0 * (y >= upper - 1e-4) - 1.0 * (y <= lower + 1e-4)
 
 
 class Sites(NamedTuple):
@@ -54,7 +69,7 @@ class HeldOut(NamedTuple):
 
     site: Int[Array, " m"]
     y: Float[Array, "m k"]
-    weight: Float[Array, " m"]  # taken from its site: its own and its copies'
+    weight: Float[Array, " m"]  # taken from its site: its own, and that of up to three equal rows
     label: Int[Array, " m"]  # sites with this label are left out whole
     fold: Int[Array, " m"]  # the coarse cells give up this fold
 
@@ -65,7 +80,7 @@ class Rows(NamedTuple):
     held_out: HeldOut
     inlier_weight: Float[Array, " n"]  # on the sites' scale; 0 if y is wild
     precision: Float[Array, " n"]  # the weight, 1 on average
-    evidence: Float[Array, " n"]  # copies carry one row's worth between them; 0 if absent
+    evidence: Float[Array, " n"]  # rows that are held out together share 1; 0 if absent
     groups: Int[Array, " n"] | None
 
     @property
@@ -104,27 +119,48 @@ def standardize(
     is_inlier = data.weights > 0 if classes else _has_inlying_y(data)
     inlying = dataclasses.replace(data, weights=data.weights * is_inlier)
     mean, sd = mean_and_sd(data.y, inlying.weights[:, None])
-    target = Target(data.level, mean, 0 * sd + 1 if classes else sd, precision.of_y(inlying))
-    y = safe_divide(data.y - mean, target.sd).clip(-_WILDEST_Y, _WILDEST_Y).astype(data.y.dtype)
-    data = dataclasses.replace(data, X=scaled(scaling, data.X), y=y, level=0 * data.level)
-    return data, target, *_merge(data, is_inlier)
+    sd = 0 * sd + 1 if classes else sd
+    y = safe_divide(data.y - mean, sd).clip(-_WILDEST_Y, _WILDEST_Y).astype(data.y.dtype)
+    standard = dataclasses.replace(data, X=scaled(scaling, data.X), y=y, level=0 * data.level)
+    sites, rows = _merge(standard, is_inlier)
+    bounds, is_integer = _bounds(data, rows.held_out.site), _is_integer(data)
+    target = Target(data.level, mean, sd, precision.of_y(inlying), bounds, is_integer)
+    return standard, target, sites, rows
 
 
 def _has_inlying_y(data: Data) -> Array:
-    """False for a row whose y is so wild that it would swamp any sum it joins."""
-    xp, count = namespace(data.y), (data.weights > 0).sum()
-    ordered = xp.sort(xp.where(data.weights[:, None] > 0, data.y, np.inf), 0)
-    trim = xp.where(count >= 20, xp.maximum(count // 100, 1), 0)
-    low, high = ordered[trim], ordered[count - 1 - trim]
-    beyond = (xp.maximum(low - data.y, data.y - high) > _FENCE * (high - low)) & (high > low)
-    return ~beyond.any(1) & ~strays.are_strays(data, strays.inliers_of_y(data)) & (data.weights > 0)
+    """False for the few rows whose y lies beyond a gap so wide that it would swamp any sum."""
+    present = data.weights > 0
+    wild = ~inliers(data.y, present, _GAP_IN_Y).all(1) & present
+    are_few = wild.sum() <= namespace(wild).clip(data.size / 10, 0, 12 + data.size / 100)
+    return present & ~(wild & are_few)
+
+
+def _bounds(data: Data, site: Int[Array, " n"]) -> Float[Array, "2 k"]:
+    """0 for a y of one sign, 0 and 1 for shares, or an extreme value at which y piles up."""
+    xp, present = namespace(data.y), (data.weights > 0)[:, None]
+    extremes = xp.stack([data.y.min(0), data.y.max(0)])
+    (least, most), rounding = extremes + data.level, 2e-7 * abs(data.level)
+    is_share = (least >= -rounding) & (most <= 1 + rounding)
+    lower = xp.where(least >= -rounding, 0, -np.inf)
+    upper = xp.where(is_share, 1, xp.where(most <= rounding, 0, np.inf))
+
+    at_extreme = 1.0 * ((data.y[:, None] == extremes) & present[:, None])
+    sites = (segment_sum(at_extreme, site, len(site)) > 0).sum(0)
+    piles_up = (sites >= _FEWEST_AT_A_BOUND) & (at_extreme.sum(0) >= data.size / 50)
+    return xp.where(piles_up, extremes + data.level, xp.stack([lower, upper]))
+
+
+def _is_integer(data: Data) -> Bool[Array, " k"]:
+    y = data.y + data.level
+    return ((y % 1 == 0) & (abs(y) < 2**16)).all(0)
 
 
 def _merge(data: Data, is_inlier: Array) -> tuple[Sites, Rows]:
     xp, n, present = namespace(data.X), len(data.X), data.weights > 0
     index = xp.arange(n, dtype=np.int32)
     keys = [data.X] if data.groups is None else [data.X, data.groups]
-    leader = leave_out.first_copy(present, *keys)
+    leader = copies.first_equal(present, *keys)
     site = ((leader == index).cumsum() - 1)[leader].astype(np.int32)
     heads = segment_sum(xp.where(leader == index, index, 0), site, n)
 
@@ -136,9 +172,10 @@ def _merge(data: Data, is_inlier: Array) -> tuple[Sites, Rows]:
     site_y = data.y[heads] + safe_divide(excess, site_weights[:, None])
     labels = index if data.groups is None else data.groups[heads]
 
-    run, ones = leave_out.tuning_labels(data)[0], 1.0 * present
-    copies = segment_sum(ones, run, n)[run]
-    empties_its_site = (copies >= segment_sum(ones, site, n)[site]) | (data.groups is not None)
+    run = copies.first_equal(present, data.X, data.y, in_runs_of=copies.LEFT_OUT_TOGETHER)
+    ones = 1.0 * present
+    together = segment_sum(ones, run, n)[run]
+    empties_its_site = (together >= segment_sum(ones, site, n)[site]) | (data.groups is not None)
     if data.groups is None:
         fold = run % FOLDS
     else:
@@ -151,7 +188,7 @@ def _merge(data: Data, is_inlier: Array) -> tuple[Sites, Rows]:
         fold=fold.astype(np.int32),
     )
     mean_one = data.weights * safe_divide(data.size, data.weights.sum())
-    rows = Rows(held_out, weights * is_inlier, mean_one, safe_divide(ones, copies), data.groups)
+    rows = Rows(held_out, weights * is_inlier, mean_one, safe_divide(ones, together), data.groups)
     return Sites(data.X[heads], site_y, site_weights, labels), rows
 
 

@@ -28,21 +28,24 @@ from jkr.auto import (
     gaps,
     metric_learning,
     neighborhoods,
+    pools,
     prepare,
+    quantiles,
     uncertainty,
 )
 from jkr.auto.experts import global_gp, local_gp
-from jkr.auto.model import Description, Fitted, Model, Options
+from jkr.auto.model import Description, Fitted, Model, Options, Settings
 from jkr.metrics import Metric, MetricLike
 
 FORMAT = 2
-ESTIMATOR = 1  # raise it with any change to what `fit` finds; older files are then fitted again
+ESTIMATOR = 2  # raise it with any change to what `fit` finds; older files are then fitted again
 
 _ROWS = ("X", "y", "weights", "groups", "origin", "level")
 _PARTS = {
     each.__name__: each
     for each in (
         *(Fitted, Data, gaps.Gaps, prepare.Scaling, prepare.Target, prepare.Sites),
+        *(prepare.HeldOut, aggregation.Answer, pools.ByMean, quantiles.Distribution),
         *(metric_learning.LinearMap, neighborhoods.Index, aggregation.Aggregation),
         *(adaptive.Adaptive, adaptive.Experts, global_gp.GlobalGP, local_gp.Hyperparameters),
         *(baselines.Global, baselines.Lepski, baselines.Vsm, lepski.Rule),
@@ -112,7 +115,7 @@ def _pack(model: Model, objects: list[Any] | None) -> dict[str, Any]:
     if is_traced(*jax.tree.leaves(model)):
         raise TypeError("model is traced; return it from jit or vmap, and store it then")
     given, (options, schema, output, labels) = model.rows.metric, model.description
-    arrays = {name: getattr(model.rows, name) for name in _ROWS} | {"seed": model.seed}
+    arrays = {name: getattr(model.rows, name) for name in _ROWS} | model.settings._asdict()
     arrays |= {
         f"metric {i}": leaf
         for i, leaf in enumerate(jax.tree.leaves(given) if _name_of(given) else ())
@@ -140,23 +143,24 @@ def _unpack(header: dict[str, Any], arrays: dict[str, Any], objects: list[Any]) 
     given = metrics.rebuilt(header["metric"], parameters, objects[0])
     stored = {name: arrays.get(name) for name in _ROWS}
     rows = Data(**stored, metric=given, point=(), output=())  # type: ignore[arg-type]
+    settings = Settings(arrays["seed"], to_float(arrays.get("min_bandwidth", 0 * arrays["seed"])))
     if header["estimator"] != ESTIMATOR or rows.y.dtype != to_float(0).dtype:
-        return _fit_again(rows, arrays["seed"], description)
+        return _fit_again(rows, settings, description)
     metric, fitted = _read(header["fitted"], arrays, given)
     rows = dataclasses.replace(rows, valid=np.ones(rows.weights.shape[:-1], bool))
-    return Model(*calling.on_device((metric, fitted, rows, arrays["seed"])), description)
+    return Model(*calling.on_device((metric, fitted, rows, settings)), description)
 
 
-def _fit_again(rows: Data, seed: Any, description: Description) -> Model:
+def _fit_again(rows: Data, settings: Settings, description: Description) -> Model:
     if rows.weights.ndim > 1:  # models that `vmap` stacked
-        rows = dataclasses.replace(rows, valid=np.ones(len(seed), bool))
-        each = (jax.tree.map(lambda a, i=i: a[i], (rows, seed)) for i in range(len(seed)))
-        models = [_fit_again(one, its_seed, description) for one, its_seed in each]
+        rows = dataclasses.replace(rows, valid=np.ones(len(rows.y), bool))
+        each = (jax.tree.map(lambda a, i=i: a[i], (rows, settings)) for i in range(len(rows.y)))
+        models = [_fit_again(*one, description) for one in each]
         return calling.on_device(jax.tree.map(lambda *leaves: np.stack(leaves), *models))
     X = rows.X + rows.origin.astype(float).sum(0) if rows.X.dtype.kind == "f" else rows.X
     y = rows.y.astype(float) + rows.level
     return api.fit_rows(
-        inputs.rows(X, y, rows.metric, rows.weights, rows.groups), seed, description
+        inputs.rows(X, y, rows.metric, rows.weights, rows.groups), settings, description
     )
 
 

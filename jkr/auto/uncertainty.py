@@ -1,4 +1,4 @@
-"""Standard errors, intervals and class probabilities, all calibrated on leave-one-out residuals."""
+"""The noise, standard errors and class probabilities, all calibrated on leave-one-out residuals."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from jkr._core.numerics import (
     Array,
@@ -20,15 +20,17 @@ from jkr._core.numerics import (
 )
 from jkr._engine.backend import hot, stage
 from jkr._engine.tiles import with_zero_rows
+from jkr.auto import dependence, pools, quantiles
 from jkr.auto.aggregation import Answer, window
-from jkr.auto.neighborhoods import Nearest
-from jkr.auto.prepare import Rows, Sites, validation_part
+from jkr.auto.neighborhoods import Index, Nearest
+from jkr.auto.prepare import Rows, Sites, Target, validation_part
 
 _WINDOWS = np.array([[12], [63]])
 _MOST_SCORES = 8192
+_CENSORED = 0.5  # in multiples of s(x)
 # Leaving a row out moves the experts by its own residual, so their spread can look like a perfect
 # sign of it. At a new row it is not, and so its coefficient has a cap.
-_LARGEST_COEFFICIENTS = (np.inf, np.inf, np.inf, 2.0)
+_LARGEST_COEFFICIENTS = (np.inf, np.inf, np.inf, np.inf, 2.0)
 _EVEN_SHARES = np.array(
     [[1], [0.999], [0.99], [0.9], [0.7], [0.5], [0.3], [0.1], [0.03], [0.01], [0]]
 )
@@ -43,90 +45,159 @@ class Clusters(NamedTuple):
     counts: Float[Array, " n"]  # the rows at each site
 
 
+class Noise(NamedTuple):
+    """What is known of a new row's residual at each query."""
+
+    scale: Float[Array, "m k"]  # s(x), its expected absolute value
+    typical: Float[Array, " m"]  # the σ² that the weights of the rows around imply
+    gain: Float[Array, " m"]  # the fit's variance, over that σ²
+
+
 class Uncertainty(NamedTuple):
-    """The residual scale s(x), which is the expected absolute residual, and its calibration."""
+    """The residual scale s(x), and its calibration."""
 
     residuals: Float[Array, "sites 1+k"]  # each site's rows, and the sum of their |residuals|
-    weights: Float[Array, "sites 4"]  # the same rows' Σ1, Σ ln σ², Σw and Σw²σ²
-    coefficients: Float[Array, "k 4"]  # of `_features` in s(x)
-    scores: Float[Array, "S k"]  # |residual|/s, ascending; inf for an absent row
-    levels: Float[Array, "S k"]  # the coverage that each score reaches
-    mean_square: Float[Array, " k"]  # of the scores
+    alike: pools.ByMean  # the same, by prediction
+    weights: Float[Array, "sites 4"]  # each site's Σ1, Σ ln σ², Σw and Σw²σ²
+    even_share: Float[Array, ""]  # t, in a row's σ² ∝ (1 − t)/w + t
+    coefficients: Float[Array, "k 5"]  # of `_features` in s(x)
+    mean_square: Float[Array, " k"]  # of the scores, which are residual/s
+    correlation: Float[Array, ""]  # of the noise along a series
     clusters: Clusters | None
+    distribution: quantiles.Distribution | None  # None for classes
 
-    def scale(self, nearest: Nearest, answer: Answer) -> Float[Array, "m k"]:
-        return sum_last(_features(self.residuals, nearest, answer) * self.coefficients)
+    def noise(self, nearest: Nearest, answer: Answer) -> Noise:
+        features = _features(self.residuals, self.alike, nearest, answer)
+        typical, factor = _local_weights(self.weights, nearest)
+        return Noise(sum_last(features * self.coefficients), typical, answer.variance * factor)
 
-    def stderr(self, sites: Sites, nearest: Nearest, answer: Answer, scale: Array) -> Array:
+    def scale_at(self, noise: Noise, weights: Float[Array, " m"]) -> Float[Array, "m k"]:
+        """s(x) for new rows of these weights."""
+        return noise.scale * _relative_size(noise, weights, self.even_share)[:, None]
+
+    def stderr(self, sites: Sites, nearest: Nearest, answer: Answer, noise: Noise) -> Array:
         """Noise through the smoother's weights, and the doubt about which expert to trust."""
-        gain = answer.variance * _local_weights(self.weights, nearest)[1]
-        # A residual holds the noise of the fit as well as the row's.
-        variance = self.mean_square * scale**2 * (gain / (1 + gain))[:, None]
+        of_fit = dependence.variance_of_fit(self.correlation, noise.gain)
+        # A residual holds the noise of the fit as well as the row's, less what the two share.
+        of_residual = 1 + of_fit - 2 * dependence.covariance_with_fit(self.correlation, noise.gain)
+        share = of_fit / of_residual.clip(dependence.interpolation_share(self.correlation))
+        # Dependent noise has calm spells by chance, and those should not narrow the bars.
+        calm = (_overall_size(self.residuals) ** 2 - noise.scale**2).clip(0)
+        variance = self.mean_square * (noise.scale**2 + self.correlation * calm) * share[:, None]
         if self.clusters is not None:
             size = _cluster_size(sites, self.clusters.counts, nearest, answer)
             variance = variance * (1 + self.clusters.correlation * (size - 1)[:, None])
         return safe_sqrt(variance + answer.between_experts)
 
-    def quantile(self, level: Array) -> Float[Array, " k"]:
-        """The conformal multiple of s(x); inf if the rows are too few for this level."""
-        xp = namespace(level, self.scores)
-        return xp.where(self.levels >= level, self.scores, np.inf).min(0)
+    def effective_neighbors(self, answer: Answer) -> Float[Array, " m"]:
+        return safe_divide(1, dependence.variance_of_fit(self.correlation, answer.variance))
+
+    def rows_at(self, sites: Int[Array, " m"]) -> Float[Array, " m"]:
+        return take(self.residuals[:, 0], sites)
+
+    def rounds_to_integers(self, target: Target) -> Bool[Array, " k"]:
+        """Counts do. Integers that a smooth function merely passes through, with no noise, do not."""
+        return target.is_integer & (target.sd * _overall_size(self.residuals) > 0.1)
 
 
 @stage
-def fit(all_rows: Rows, nearest: Nearest, answer: Answer) -> Uncertainty:
+def fit(
+    index: Index,
+    all_rows: Rows,
+    nearest: Nearest,
+    answer: Answer,
+    target: Target,
+    correlation: Array,
+    *,
+    classes: bool,
+) -> Uncertainty:
     """`answer` is at the validation rows, each held out."""
     xp, rows, n = namespace(answer.mean), validation_part(all_rows), len(answer.mean)
-    residuals, counted, site = (
-        xp.nan_to_num(rows.held_out.y - answer.mean),
-        rows.counted,
-        rows.held_out.site,
-    )
+    residuals = xp.nan_to_num(rows.held_out.y - answer.mean)
+    counted, site = rows.counted, rows.held_out.site
 
     # Each residual is put on the scale of a row whose weight is typical of its neighbourhood.
-    w = xp.where(counted > 0, rows.precision, 1).clip(1e-20)
-    variances = _row_variances(residuals, answer.variance, w, counted)
+    w = xp.where(rows.evidence > 0, rows.precision, 1).clip(1e-20)
+    even_share = _even_share(residuals, answer.variance, w, counted)
+    variances = (1 - even_share) / w + even_share
     moments = xp.stack([0 * w + 1, xp.log(variances), w, w * variances * w], 1)
     weights = segment_sum(counted[:, None] * moments, site, n)
     typical, factor = _local_weights(weights, nearest)
-    gain = answer.variance * factor
-    sizes = abs(residuals) * safe_sqrt((1 + gain) / (variances / typical + gain))[:, None]
+    noise = Noise(residuals, typical, answer.variance * factor)
+    evened = residuals / _relative_size(noise, w, even_share)[:, None]
 
-    own = counted[:, None] * xp.hstack([0 * sizes[:, :1] + 1, sizes])
-    table = segment_sum(own, site, n)
-    first = (nearest, answer, site[:, None], own, sizes, residuals, counted, rows.evidence)
-    nearest, answer, homes, own, sizes, first_residuals, counted, evidence = jax.tree.map(
-        lambda field: field[:_MOST_SCORES], first
-    )
-    features = _features(table, nearest, answer, (homes, own))
-    coefficients = _fit_scale(*with_zero_rows((features, sizes, counted)))
-    scale = sum_last(features * coefficients)
-    squares = xp.minimum(safe_divide(sizes, scale), 8) ** 2
+    own = counted[:, None] * xp.hstack([0 * evened[:, :1] + 1, abs(evened)])
+    table, knots = segment_sum(own, site, n), pools.knots(answer, residuals, counted > 0)
+    alike = pools.by_mean(knots, answer.mean, _by_output(own))
+    features = _features(table, alike, nearest, answer, (site[:, None], own))
+    first = jax.tree.map(lambda field: field[:_MOST_SCORES], (features, abs(evened), counted))
+    coefficients = _fit_scale(*with_zero_rows(first))
+    scores = safe_divide(xp.stack([residuals, evened]), sum_last(features * coefficients))
+
+    distribution = None
+    if not classes:
+        # A row at a bound stands for one beyond it, so that similar queries land on the bound too.
+        censored = xp.nan_to_num(scores) + _CENSORED * target.at_bounds(rows.held_out.y)
+        cells = (
+            index.capacities[quantiles.cell_level(len(index.capacities))] if index.capacities else 0
+        )
+        distribution = quantiles.fit(
+            censored.astype(scores.dtype),
+            rows.evidence > 0,
+            site,
+            nearest,
+            answer.mean,
+            knots,
+            cells,
+        )
     return Uncertainty(
-        table,
-        weights,
-        coefficients,
-        *_conformal(safe_divide(abs(first_residuals), scale), evidence),
-        safe_divide(counted @ squares, counted.sum()),
-        None if rows.groups is None else _clusters(residuals, all_rows),
+        residuals=table,
+        alike=alike,
+        weights=weights,
+        even_share=even_share,
+        coefficients=coefficients,
+        mean_square=safe_divide(counted @ xp.minimum(abs(scores[1]), 8) ** 2, counted.sum()),
+        correlation=correlation,
+        clusters=None if rows.groups is None else _clusters(residuals, all_rows),
+        distribution=distribution,
     )
+
+
+def _relative_size(noise: Noise, weights: Array, even_share: Array) -> Float[Array, " m"]:
+    """Of the residual of a row of this weight, over that of a typical row there."""
+    variances = (1 - even_share) / weights + even_share
+    return safe_sqrt((variances / noise.typical + noise.gain) / (1 + noise.gain))
+
+
+def _overall_size(table: Array) -> Float[Array, " k"]:
+    sums = sum_last(table.T)
+    return safe_divide(sums[1:], sums[0])
+
+
+def _by_output(own: Float[Array, "m 1+k"]) -> Float[Array, "m k 2"]:
+    return namespace(own).stack([own[:, :1] + 0 * own[:, 1:], own[:, 1:]], 2)
 
 
 def _features(
-    table: Array, nearest: Nearest, answer: Answer, own: tuple[Array, Array] | None = None
-) -> Float[Array, "m k 4"]:
-    """The mean |residual| close by, farther out and overall; and the experts' spread."""
-    xp, overall = namespace(table), sum_last(table.T)
-    overall = safe_divide(overall[1:], overall[0])
+    table: Array,
+    alike: pools.ByMean,
+    nearest: Nearest,
+    answer: Answer,
+    own: tuple[Array, Array] | None = None,
+) -> Float[Array, "m k 5"]:
+    """The mean |residual| close by, farther out, at like predictions and overall; and the spread."""
+    xp, overall = namespace(table), _overall_size(table)
     around = window(nearest.validated[:, None], nearest.distances[:, None], _WINDOWS)
-    sums = around.total(table) if own is None else around.total_without_own(table, *own)
+    sums = around.total(table) if own is None else around.total_without_own(table, *own).clip(0)
     means = (sums[..., 1:] + 0.01 * overall) / (sums[..., :1] + 0.01)
+    sums = alike.total(answer.mean, None if own is None else _by_output(own[1])).clip(0)
+    at_like = (sums[..., 1] + overall) / (sums[..., 0] + 1)
     spread = safe_sqrt(answer.between_experts)
-    return xp.stack([means[:, 0], means[:, 1], xp.broadcast_to(overall, spread.shape), spread], 2)
+    return xp.stack([means[:, 0], means[:, 1], at_like, 0 * at_like + overall, spread], 2)
 
 
 @hot
-def _fit_scale(features: Array, sizes: Array, weights: Array) -> Float[Array, "k 4"]:
+def _fit_scale(features: Array, sizes: Array, weights: Array) -> Float[Array, "k 5"]:
     """Multiplicative steps on the Laplace likelihood, which keep the coefficients positive."""
 
     def step(_: int, coefficients: Array) -> Array:
@@ -139,19 +210,11 @@ def _fit_scale(features: Array, sizes: Array, weights: Array) -> Float[Array, "k
             coefficients * safe_divide(pull, push, 1), jnp.array(_LARGEST_COEFFICIENTS)
         )
 
-    return lax.fori_loop(0, 100, step, jnp.full(features.shape[1:], 0.25))
+    return lax.fori_loop(0, 100, step, jnp.full(features.shape[1:], 0.2))
 
 
-def _conformal(scores: Array, evidence: Array) -> tuple[Array, Array]:
-    xp = namespace(scores)
-    scores = xp.where(evidence[:, None] > 0, scores, np.inf)
-    order = xp.argsort(scores, 0)
-    ranks = evidence[order].cumsum(0)
-    return xp.take_along_axis(scores, order, 0), ranks / (ranks[-1] + 1)
-
-
-def _row_variances(residuals: Array, gains: Array, w: Array, counted: Array) -> Array:
-    """Each row's σ² ∝ (1 − t)/w + t, with the t that makes the residuals likeliest.
+def _even_share(residuals: Array, gains: Array, w: Array, counted: Array) -> Array:
+    """The t that makes the residuals likeliest, if each row's σ² ∝ (1 − t)/w + t.
 
     It is 0 for inverse variances, 1 for survey weights, and between them if the fit has a bias.
     """
@@ -161,7 +224,8 @@ def _row_variances(residuals: Array, gains: Array, w: Array, counted: Array) -> 
     sd, shares = safe_sqrt(variances + of_fit), safe_divide(counted, counted.sum())
     scale = (shares / sd) @ abs(residuals) + 1e-30
     laplace_loss = xp.log(scale).mean(1) + xp.log(sd) @ shares
-    return variances[safe_argmin(laplace_loss)]
+    are_equal = xp.where(counted > 0, abs(w - 1), 0).max() < 1e-3  # and so say nothing of t
+    return xp.asarray(even)[safe_argmin(laplace_loss), 0] * ~are_equal
 
 
 def _local_weights(table: Array, nearest: Nearest) -> tuple[Array, Array]:

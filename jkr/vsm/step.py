@@ -12,7 +12,7 @@ from jax import Array
 
 from jkr._core import devices
 from jkr._core.numerics import is_traced, namespace
-from jkr._engine.leave_out import mix
+from jkr._engine.copies import mix
 
 
 class Progress(NamedTuple):

@@ -19,6 +19,7 @@ from jkr._core.numerics import (
     whitening,
 )
 from jkr._engine.backend import map_each, stage
+from jkr.auto.dependence import long_run_factor
 from jkr.auto.experts import Estimates, onto_simplex
 from jkr.auto.neighborhoods import Neighborhood
 from jkr.auto.prepare import HeldOut, Sites
@@ -51,7 +52,9 @@ def inputs(metric: Embedded, points: Array, standard: Array) -> Float[Array, "3 
 
 
 @stage
-def fit(points: Float[Array, "3 n d"], sites: Sites, class_shares: Array | None) -> GlobalGP:
+def fit(
+    points: Float[Array, "3 n d"], sites: Sites, class_shares: Array | None, correlation: Array
+) -> GlobalGP:
     """Leave-one-out picks λ; and for classes, whose least squares are timid, a sharpening."""
     xp, y, weights = namespace(points), sites.y[:_MOST_SITES], sites.weights[:_MOST_SITES]
     count = min(512, 32 * points.shape[2] ** 2)
@@ -77,7 +80,9 @@ def fit(points: Float[Array, "3 n d"], sites: Sites, class_shares: Array | None)
         leverages = weights * (shrinks @ features**2)
         fitted = (shrinks[:, None] * projected.T).reshape(-1, len(features)) @ features
         guesses = _left_out(fitted.reshape(len(shrinks), *y.T.shape), leverages[:, None], y.T)
-        best = safe_argmin(((guesses - y.T) ** 2).sum(1) @ weights)
+        # Under dependent noise, a held-out row's neighbours give some of its noise away.
+        optimism = 2 * (long_run_factor(correlation) - 1) * leverages.sum(1) / (weights > 0).sum()
+        best = safe_argmin(((guesses - y.T) ** 2).sum(1) @ weights * xp.exp(optimism.clip(0, 20)))
         return GlobalGP(
             centre=centre,
             width=width,

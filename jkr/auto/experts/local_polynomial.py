@@ -52,19 +52,22 @@ def _at_each_bandwidth(near: Neighborhood, on_cells: bool) -> Estimates:
     last = xp.maximum((near.indices >= 0).sum(1, keepdims=True), 1) - 1
     # A little past the k-th neighbour, so that ties on the rim keep a vote.
     h = 1.001 * xp.take_along_axis(distances, xp.minimum(counts, last), 1)
+    widest = h[:, -1:]
     h = h * xp.maximum(1, (counts + 1) / (last + 1)).astype(h.dtype)
     inverse_h = safe_divide(1, h)
     kernel = xp.maximum(1 - (distances[:, None] * inverse_h[..., None]) ** 2, 0) * weights[:, None]
 
     # All the bandwidths share the widest one's features; `scales` restores each one's own units.
-    linear, powers = offsets.swapaxes(1, 2) * inverse_h[:, -1:, None], exponents.sum(1)
-    narrowing = safe_divide(h[:, -1:], h, 1).clip(max=1e6).ravel()
+    linear, powers = offsets.swapaxes(1, 2) * safe_divide(1, widest)[..., None], exponents.sum(1)
+    narrowing = safe_divide(widest, h, 1).clip(1, 1e6).ravel()
+    # A slope from a few rows is held back. The widest fit's is free, so that a line stays a line.
+    penalties = np.tile(0.01 * (counts < counts[-1]), len(h)).astype(h.dtype)
     scales = xp.stack([narrowing**power for power in powers.tolist()])
     last_terms = np.flatnonzero(np.diff(powers, append=3))  # of each degree
 
     def solve(gram: Array) -> Array:
         """From `(P, P, m·H)`, the `(degrees, P, m·H)` coefficients of each fit's weights ℓ."""
-        ridge = xp.where(powers[:, None] > 0, 0.01 + 1e-5 * gram[0, 0], gram[0, 0] == 0)
+        ridge = xp.where(powers[:, None] > 0, penalties + 1e-5 * gram[0, 0], gram[0, 0] == 0)
         eye = np.eye(len(gram), dtype=gram.dtype)[..., None]
         return _first_columns(gram * scales[:, None] * scales + eye * ridge)[last_terms] * scales
 

@@ -1,0 +1,65 @@
+"""Past the edge of a column: continue the fit's trend, and judge that by trying it inward.
+
+From the nearest point of the rows' box, three equal steps are taken away from the query. The
+differences of the fit along them give the trend, and the bend that a straight line will miss.
+"""
+
+from typing import NamedTuple
+
+from jaxtyping import Float
+
+from jkr._core.numerics import Array, namespace, safe_divide, safe_sqrt, stop_gradient
+
+STEPS = 3
+_FARTHEST = 1e6  # in ranges; squares must stay finite
+
+
+class Excursion(NamedTuple):
+    """How each query lies beyond the box, in shares of the range of the column it leaves most."""
+
+    edge: Float[Array, "m d"]
+    direction: Float[Array, "m d"]  # outward, and one range long
+    distance: Float[Array, " m"]  # 0 inside the box
+    step: Float[Array, " m"]
+
+    def probes(self) -> list[Float[Array, "m d"]]:
+        return [self.edge - i * self.step[:, None] * self.direction for i in range(1, STEPS + 1)]
+
+
+def clipped(ends: Float[Array, "2 d"], points: Float[Array, "m d"]) -> Float[Array, "m d"]:
+    """Unlike `clip`, this keeps the whole gradient at a point on the edge."""
+    xp, (low, high) = namespace(ends, points), ends
+    return xp.where(points < low, low, xp.where(points > high, high, points))
+
+
+def excursion(ends: Float[Array, "2 d"], points: Float[Array, "m d"], sites: Array) -> Excursion:
+    """A step is as long as the query is far, but no shorter than the spacing of the `sites`."""
+    xp, edge, ranges = namespace(ends, points), clipped(ends, points), ends[1] - ends[0]
+    shares = safe_divide(points - edge, ranges).clip(-_FARTHEST, _FARTHEST)
+    distance = abs(shares).max(1)
+    spacing = xp.maximum(sites - 1, 1).astype(points.dtype) ** (-1 / len(ranges))
+    step = xp.minimum(xp.maximum(distance, spacing), 1 / STEPS)
+    return Excursion(edge, safe_divide(shares, distance[:, None]) * ranges, distance, step)
+
+
+def continued(
+    path: Excursion,
+    means: Float[Array, "4 m k"],
+    stderr: Float[Array, "m k"],
+    bandwidths_out: Float[Array, " m"],
+) -> tuple[Array, Array]:
+    """The mean and its standard error, from the fit at the edge and then at each probe."""
+    xp, (f0, f1, f2, f3) = namespace(means), means
+    rise, bend, twist = f0 - f1, f0 - 2 * f1 + f2, f0 - 3 * f1 + 3 * f2 - f3
+    steps = (path.distance / path.step)[:, None]
+    followed = xp.minimum(steps, 1 / path.step[:, None])  # for one range, so that none runs away
+    roughness = bend**2 + twist**2
+    trust = safe_divide(rise**2, rise**2 + roughness * xp.minimum(followed, 1) / 4 + 1e-12)
+
+    # The next term of Newton's formula; the part of the trend that is held back; and the slope
+    # and the bend that noise could hide within one bandwidth.
+    variance = (followed * (followed + 1) / 2) ** 2 * roughness
+    variance += ((steps - trust * followed) * rise) ** 2
+    out = stop_gradient(xp.minimum(xp.maximum(bandwidths_out, 2 * path.distance)[:, None], steps))
+    growth = 1.5 * out + 3 * out * xp.minimum(out, 1)
+    return f0 + trust * followed * rise, safe_sqrt(variance + (stderr * (1 + growth)) ** 2)
