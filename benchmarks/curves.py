@@ -15,7 +15,7 @@ TRENDS = {
     "rise": lambda x: np.tanh(8 * (x - 0.6)),
 }
 BLOCKS = (5, 10, 20, 40, 80, 160)
-UNITS = (1, 10, 100)  # of x. scipy's search for λ depends on them, so it is given its best
+UNITS = (1, 10, 100)  # of x. scipy's search for λ depends on them
 # name: (function, rows, sd of the function / sd of the noise)
 SLOPES = {
     "sine": (lambda x: np.sin(2 * np.pi * x), 500, 3),
@@ -34,7 +34,13 @@ def run(options):
     report.table("Smooth trends under AR(1) noise", header, _dependent(options, seeds))
     header = ["rows", "design", *problems.load(options)["UNEVEN"]][:6]
     report.table("Independent noise: MSE over var(noise)", header, _independent(options, seeds))
-    header = ["curve", "rows", "RMSE over the spline's", "±1.96 stderr covers, %"]
+    header = [
+        "curve",
+        "rows",
+        "RMSE over the spline's",
+        "in its best units",
+        "±1.96 stderr covers, %",
+    ]
     report.table("Slopes", header, _slopes(seeds))
 
 
@@ -95,8 +101,11 @@ def _slopes(seeds):
             mean, stderr, _ = map(np.asarray, jkr.predict_slope(jkr.fit(x, y), queries))
             ours.append(mean - truth)
             covered.append(abs(mean - truth) < 1.96 * stderr)
-            theirs.append([c * make_smoothing_spline(c * x, y)(c * queries, 1) - truth for c in UNITS])
-        ratios.append(_rms(ours) / min(map(_rms, np.swapaxes(theirs, 0, 1))))
+            theirs.append(
+                [c * make_smoothing_spline(c * x, y)(c * queries, 1) - truth for c in UNITS]
+            )
+        peers = [_rms(each) for each in np.swapaxes(theirs, 0, 1)]
+        ratios.append([_rms(ours) / peers[0], _rms(ours) / min(peers)])
         shares.append(100 * np.mean(covered))
-        yield [name, n, ratios[-1], shares[-1]]
-    yield ["mean", None, geometric_mean(ratios), float(np.mean(shares))]
+        yield [name, n, *ratios[-1], shares[-1]]
+    yield ["mean", None, *map(geometric_mean, zip(*ratios)), float(np.mean(shares))]

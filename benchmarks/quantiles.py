@@ -39,7 +39,9 @@ def _rows(options):
 
 def _problems(options):
     everyday = runpy.run_path(str(options.shared / "everyday.py"))
-    for name, spec in list(everyday["TABLES"].items())[2:3] if options.smoke else everyday["TABLES"].items():
+    for name, spec in (
+        list(everyday["TABLES"].items())[2:3] if options.smoke else everyday["TABLES"].items()
+    ):
         if spec[0] == "keel":  # all of these have classes
             continue
         frame, y = everyday["load"](spec)
@@ -64,7 +66,7 @@ def _pinball(quantiles, truth):
 
 
 def _off_by(quantiles, truth):
-    """Where y has ties, a level is right anywhere between the shares below and up to its quantile."""
+    """Under ties, a level is right anywhere between the shares below and up to its quantile."""
     below, up_to = (truth[:, None] < quantiles).mean(0), (truth[:, None] <= quantiles).mean(0)
     return 100 * float(np.maximum(below - LEVELS, LEVELS - up_to).clip(0).max())
 
@@ -93,9 +95,13 @@ def _boosted(X, y, queries):
     settings = {"learning_rate": 0.05, "num_leaves": 15, "verbose": -1, "n_jobs": 1}
 
     def at(level):
-        model = lightgbm.LGBMRegressor(objective="quantile", alpha=level, n_estimators=1000, **settings)
+        model = lightgbm.LGBMRegressor(
+            objective="quantile", alpha=level, n_estimators=1000, **settings
+        )
         stop = lightgbm.early_stopping(50, verbose=False)
         model.fit(Xa, ya, eval_X=Xb, eval_y=yb, callbacks=[stop])
-        return model.set_params(n_estimators=max(model.best_iteration_, 1)).fit(X, y).predict(queries)
+        return (
+            model.set_params(n_estimators=max(model.best_iteration_, 1)).fit(X, y).predict(queries)
+        )
 
     return np.sort(np.transpose([at(level) for level in LEVELS]), 1)

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkr import cross_validation, lepski
+from jkr import _dependence, cross_validation, lepski
 from jkr._core.compiling import compiled
 from jkr._core.numerics import safe_divide, safe_sqrt
 from jkr._engine import estimates, strays
@@ -29,7 +29,9 @@ def calibrate(
     data = strays.for_tuning(data)
     rows = cross_validation.held_out_rows(data, _HELD_OUT)
     grid = jnp.geomspace(*cross_validation.scales(data, kernel), knots)
-    noise = _noise_variances(data, rows)
+    # Neighbours differ by the part of the noise that they do not share, and a mean has more.
+    rho = rows.correlation
+    noise = _noise_variances(data, rows) / (1 - rho) * _dependence.long_run_factor(rho)
     rule = Rule(
         bandwidths=grid,
         variance=noise.mean(),
@@ -44,9 +46,10 @@ def calibrate(
         inclusive=inclusive,
     )
     means, _, masses = estimates.path(data, rows.X, grid, kernel, degree, rows.left_out)
-    means, counts = means.swapaxes(0, 1), lepski.as_counts(data, kernel, masses).T
+    means, counts = means.swapaxes(0, 1), data.as_counts(kernel, masses).T
     size = safe_divide(1, safe_sqrt(data.average((data.y - data.average(data.y)) ** 2)))
     errors = (((means - rows.y) * size) ** 2).sum(2)
+    errors *= cross_validation.optimism(data, rows, kernel, degree, masses).T
 
     def errors_by_cap(factor: Array, narrowest: Array) -> Array:
         allowed = (grid >= narrowest)[:, None] & (counts > 0) & (counts >= rule.least_count)

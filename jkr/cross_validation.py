@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jkr import _dependence as dependence
 from jkr._boundary import inputs, padding, precision
 from jkr._core.compiling import compiled
 from jkr._core.numerics import safe_divide
@@ -27,6 +28,7 @@ class HeldOutRows(NamedTuple):
     y: Array
     weights: Array  # 0 for a row that has no other to learn from
     left_out: LeftOut
+    correlation: Array  # of the noise from one row of a series to the next
 
     def risk(self, errors: Array) -> Array:
         """The weighted mean over the last axis; inf for a candidate that failed."""
@@ -47,9 +49,10 @@ def cv_bandwidth(
 ) -> Array:
     """The bandwidth with the least leave-one-out squared error, summed over the outputs.
 
-    A row is left out with its group, and with its exact copies, four at a time; copies that stayed
-    in would pull h to 0. Ties go to the widest bandwidth. A few rows with a wild cell are
-    ignored. Under `grad` the result is a constant.
+    A row is left out with its group and its copies, which would pull h to 0. So would noise that is
+    correlated along a single column: if there is such, and no `groups`, the errors are corrected
+    for it. Ties go to the widest bandwidth. A few rows with a wild cell are ignored. Under `grad`
+    the result is a constant.
 
     Args:
         X: `(n, *point)` training points.
@@ -87,7 +90,9 @@ def _cv_bandwidth(
     else:
         safe = jnp.where(grid > 0, grid, 1)
         found = estimates.path(data, rows.X, safe, kernel, degree, rows.left_out)
-        h = _widest_best(grid, _risks(data, rows, found.mean))
+        h = _widest_best(
+            grid, _risks(data, rows, found.mean, optimism(data, rows, kernel, degree, found.mass))
+        )
         h = jnp.where((grid > 0).all(), h, jnp.nan)
     coarseness = precision.typical(data) / h
     return data.checked(jnp.where(coarseness <= 1, h, jnp.nan)), coarseness
@@ -99,7 +104,11 @@ def held_out_rows(data: Data, most: int) -> HeldOutRows:
     index = slice(None) if most >= len(data.X) else leave_out.shuffled(data.weights)[:most]
     weights = data.weights * leave_out.has_others(labels, data.weights)
     return HeldOutRows(
-        data.X[index], data.y[index], weights[index], LeftOut(labels, labels.T[index])
+        data.X[index],
+        data.y[index],
+        weights[index],
+        LeftOut(labels, labels.T[index]),
+        dependence.correlation(data, data.weights > 0),
     )
 
 
@@ -145,7 +154,9 @@ def search(
         grid = jnp.maximum(grid, narrowest)
         found = estimates.path(data, rows.X, grid, kernel, degree, rows.left_out)
         fits = [found.constant, found.mean] if or_constant else [found.mean]
-        risks = jnp.vstack([jnp.stack([_risks(data, rows, each) for each in fits], 1), best[1]])
+        factors = optimism(data, rows, kernel, degree, found.mass)
+        risks = jnp.stack([_risks(data, rows, each, factors) for each in fits], 1)
+        risks = jnp.vstack([risks, best[1]])
         return (_widest_best(jnp.append(grid, best[0]), risks.min(1)), risks.min(0)), None
 
     start = jnp.exp(high), jnp.full(1 + or_constant, jnp.inf, high.dtype)
@@ -153,11 +164,17 @@ def search(
     return h, jnp.where(risks[0] <= risks[-1], 0 if or_constant else degree, degree)
 
 
-def _risks(data: Data, rows: HeldOutRows, means: Array) -> Array:
-    size = safe_divide(
-        1, jnp.abs(data.y).max(initial=0)
-    )  # or tiny outputs would underflow when squared
-    return rows.risk((((means - rows.y[:, None]) * size) ** 2).sum(2).T)
+def optimism(data: Data, rows: HeldOutRows, kernel: Kernel, degree: int, masses: Array) -> Array:
+    """`(m, H)` factors on the held-out errors. Under independent noise they are 1."""
+    counts = data.as_counts(kernel, masses) / (
+        1.7 if degree == 2 else 1
+    )  # a parabola weighs the centre more
+    return jnp.where(rows.correlation > 0, dependence.optimism(rows.correlation, counts), 1)
+
+
+def _risks(data: Data, rows: HeldOutRows, means: Array, factors: Array) -> Array:
+    size = safe_divide(1, jnp.abs(data.y).max(initial=0))  # or tiny squares would underflow
+    return rows.risk(((((means - rows.y[:, None]) * size) ** 2).sum(2) * factors).T)
 
 
 def _widest_best(grid: Array, risks: Array) -> Array:

@@ -180,11 +180,6 @@ def qualifying(rule: Rule, f: Array, sigma_hat: Array, admissible: Array) -> Boo
     return admissible & lax.scan(widen, line, (f, jnp.where(admissible, sigma_hat, jnp.inf)))[1]
 
 
-def as_counts(data: Data, kernel: Kernel, masses: Array) -> Array:
-    """Σ wK as a number of rows: N(h) = n μₙ(B(x, h)) for the box."""
-    return masses * safe_divide(data.size, data.weights.sum() * kernel(0.0))
-
-
 def _bounds(
     data: Data, points: Array, rule: Rule, masses: Array | None = None
 ) -> tuple[Array, Array]:
@@ -197,9 +192,9 @@ def _bounds(
     @functools.cache
     def counts(radius: float) -> Array:
         if radius == 1 and masses is not None and (rule.smooth_counts or rule.kernel.is_box):
-            return as_counts(data, kernel, masses)
-        return as_counts(
-            data, kernel, estimates.path(rows, points, radius * rule.bandwidths, kernel, 0).mass
+            return data.as_counts(kernel, masses)
+        return data.as_counts(
+            kernel, estimates.path(rows, points, radius * rule.bandwidths, kernel, 0).mass
         )
 
     admissible = jax.vmap(_admissible, (None, 0))(rule, counts(rule.count_radius))

@@ -17,7 +17,7 @@ from jkr._boundary.inputs import by_name
 from jkr._boundary.tables import split_table
 from jkr._core.arrays import column_names
 from jkr.auto.model import Model
-from jkr.auto.prediction import feature_importance, predict, predict_interval
+from jkr.auto.prediction import feature_importance, predict, predict_interval, predict_quantiles
 from jkr.smoothing import kernel_path
 from jkr.status import Status
 
@@ -29,7 +29,15 @@ _BLUE, _VERMILION, _GREY = *_COLOURS[:2], "0.55"
 _VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}  # users' text is no formula
 
 
-def curve(model: Model, X: Any, y: Any, *, level: float = 0.9, ax: Axes | None = None) -> Axes:
+def curve(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    level: float = 0.9,
+    centiles: Sequence[float] = (),
+    ax: Axes | None = None,
+) -> Axes:
     """The data of one column, the fit, its prediction interval, and the bandwidth beneath.
 
     Args:
@@ -37,6 +45,7 @@ def curve(model: Model, X: Any, y: Any, *, level: float = 0.9, ax: Axes | None =
         X: `(n,)` numbers or dates. A Series or a table gives the axis its name.
         y: `(n,)`, or `(n, k)` for a line each.
         level: of the interval.
+        centiles: levels between 0 and 1, whose quantiles are drawn instead of the interval.
         ax: where to draw. It gives up its lower part to the bandwidth.
     """
     (x,), (name,) = _columns(model, X, 1)
@@ -44,8 +53,13 @@ def curve(model: Model, X: Any, y: Any, *, level: float = 0.9, ax: Axes | None =
     queries = _as_queries(model, [grid])
     found, values = predict(model, queries), np.asarray(y).reshape(len(x), -1)
     means = np.reshape(found.mean, (len(grid), -1)).T
-    if classes is None:
+    has_band = classes is None and not len(centiles)
+    if has_band:
         bands = np.reshape(predict_interval(model, queries, level=level), (2, len(grid), -1))
+    if len(centiles):
+        quantiles = np.reshape(
+            predict_quantiles(model, queries, np.asarray(centiles)), (len(grid), len(centiles), -1)
+        )
     names = _names(y, "y", len(means)) if classes is None else classes
 
     ax = _axes(ax)
@@ -57,7 +71,9 @@ def curve(model: Model, X: Any, y: Any, *, level: float = 0.9, ax: Axes | None =
         points = ax.plot(x, dots, ".", markersize=3, color=shade, alpha=0.6, label=key)
         line = ax.plot(grid, mean, color=colour, zorder=3, label="fit" if alone else str(label))
         keys += points + line if alone else line
-        if classes is None:
+        if len(centiles):
+            _draw_centiles(ax, grid, quantiles[..., i], centiles, colour)
+        if has_band:
             band = f"{100 * level:g}% prediction interval" if i == 0 else None
             area = ax.fill_between(
                 grid, *bands[..., i], color=colour, alpha=0.2, linewidth=0, label=band
@@ -174,6 +190,16 @@ def importance(
     ax.set_yticks(range(len(shown)), [str(list(names)[i]) for i in shown], **_VERBATIM)
     ax.set(xlabel="share of the learned metric", ylabel="column")
     return ax
+
+
+def _draw_centiles(
+    ax: Axes, grid: np.ndarray, quantiles: np.ndarray, levels: Sequence[float], colour: str
+) -> None:
+    """Each is named at its right end, as on a growth chart."""
+    for line, level in zip(quantiles.T, levels):
+        ax.plot(grid, line, color=colour, linewidth=0.8, linestyle="--")
+        place: dict[str, Any] = {"xytext": (3, 0), "textcoords": "offset points", "va": "center"}
+        ax.annotate(f"{100 * level:g}", (grid[-1], line[-1]), fontsize="x-small", **place)
 
 
 def _axes(ax: Axes | None) -> Axes:

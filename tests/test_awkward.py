@@ -41,8 +41,6 @@ def draw(seed):
             f + rng.choice([1e3, 1e4]),
         )
     X, queries = points[:n].copy(), points[n:]
-    # `fit` holds its value past the edge of a column, and its bars do not yet widen there.
-    inside = ((X.min(0) <= queries) & (queries <= X.max(0))).all(1)
     if "wild cells" in traits:
         count = 1 + rng.integers(1 + n // 100)
         rows, columns = rng.integers(n, size=count), rng.integers(d, size=count)
@@ -52,7 +50,7 @@ def draw(seed):
         weights = rng.lognormal(0, rng.choice([1, 3]), n)
         noise_sd = noise_sd / np.sqrt(weights) if rng.uniform() < 0.5 else noise_sd
         weights = weights * 10.0 ** rng.uniform(-20, 20)
-    return Draw(traits, X, f[:n], noise_sd, weights, queries[inside], f[n:][inside])
+    return Draw(traits, X, f[:n], noise_sd, weights, queries, f[n:])
 
 
 def stderr_over_error(case, seed):

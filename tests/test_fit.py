@@ -106,7 +106,9 @@ def test_the_local_polynomials_are_weighted_least_squares(rng, place, outputs):
         a, b = (offsets / (1.001 * distances[rungs[rung]])).T
         design = np.c_[np.ones(64), a, b, a * a, a * b, b * b][:, : (1, 3, 6)[degree]]
         kernel = w * np.maximum(1 - a * a - b * b, 0)
-        penalty = (0.01 + 1e-5 * kernel.sum()) * np.diag(np.arange(design.shape[1]) > 0)
+        penalty = (0.01 * (rung < 3) + 1e-5 * kernel.sum()) * np.diag(
+            np.arange(design.shape[1]) > 0
+        )
         solved = np.linalg.solve(design.T * kernel @ design + penalty, design.T * kernel @ y)
         assert_close(value, solved[0, 0])
 

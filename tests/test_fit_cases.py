@@ -24,7 +24,7 @@ def smooth(x):
 def test_the_line_in_any_container(convert):
     model = jkr.fit(convert(LINE), 2 * LINE + 1)
     found = jkr.predict(model, convert(np.array([4.0, 100.0])))
-    assert_close(found.mean, [9, 19], 0.02)
+    assert_close(found.mean, [9, 37], 0.02)  # the trend is followed for one range, and then held
     assert found.status.tolist() == [0, Status.EXTRAPOLATED]
 
 

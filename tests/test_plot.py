@@ -59,3 +59,13 @@ def test_intervals_stop_meeting_at_the_chosen_bandwidth():
     apart = np.maximum.accumulate(bars[:, 0, 1]) > np.minimum.accumulate(bars[:, 1, 1])
     assert apart.any()
     assert_close(ax.lines[-1].get_xdata()[0], bars[apart.argmax(), 0, 0])
+
+
+def test_centiles_are_drawn_and_named():
+    x = np.linspace(0, 1, 200)
+    y = x + np.random.default_rng(0).normal(size=200)
+    model = jkr.fit(x, y)
+    ax = jkr.plot.curve(model, x, y, centiles=[0.03, 0.5])
+    assert [text.get_text() for text in ax.texts] == ["3", "50"] and not ax.collections
+    grid, median = ax.lines[-1].get_data()
+    np.testing.assert_allclose(median, jkr.predict_quantiles(model, grid, 0.5), atol=1e-5)

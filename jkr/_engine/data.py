@@ -21,6 +21,7 @@ from jkr._core.numerics import (
     safe_divide,
     stop_gradient,
 )
+from jkr.kernels import Kernel
 from jkr.metrics import Metric
 
 T = TypeVar("T")
@@ -77,6 +78,10 @@ class Data:
     def size(self) -> Array:
         """The number of rows of non-zero weight."""
         return (self.weights > 0).sum().astype(float)
+
+    def as_counts(self, kernel: Kernel, masses: Array) -> Array:
+        """Σ wK as a number of rows: n μₙ(B(x, h)) for the box."""
+        return masses * safe_divide(self.size, self.weights.sum() * kernel(0.0))
 
     def weighted(self) -> Float[Array, "n 1+k"]:
         """w and w·y, which one matmul with a kernel's values sums."""

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
+from jkr import _dependence as dependence
 from jkr._core.numerics import (
     Array,
     namespace,
@@ -21,14 +22,12 @@ from jkr._core.numerics import (
 )
 from jkr._engine.backend import hot, map_each, stage
 from jkr._engine.tiles import weighted_rows, with_zero_rows
-from jkr.auto import dependence
 from jkr.auto.experts import Estimates
 from jkr.auto.prepare import Rows, validation_part
 
 SCALES = 3  # the sites, and two levels of cells: some 32, 128 and 512 rows
 WINDOW = 48
 _TEMPERATURE = 4.0
-_MARGIN = 1.3
 _EM_ROWS, _EM_STEPS = 8192, 160
 _STACKED_SHARE = 0.75  # labels are too noisy for local evidence to settle more than the rest
 
@@ -76,7 +75,9 @@ class Aggregation(NamedTuple):
     votes: Float[Array, " scales"]  # which sum to 1
     overall: Float[Array, " C"]  # one mixture for all the queries
     overall_share: Float[Array, ""]  # of the weight; the rest goes by local evidence
-    offset: Float[Array, " k"]  # a wide kernel loses some of a large y beside an edge; this returns it
+    offset: Float[
+        Array, " k"
+    ]  # a wide kernel loses some of a large y beside an edge; this returns it
 
     def combine(self, experts: Estimates, losses: Float[Array, "m scales C"]) -> Answer:
         xp = namespace(losses)
@@ -95,7 +96,11 @@ class Aggregation(NamedTuple):
         ]
         sd, log_h, known = sum_last(weights * xp.stack(terms))
         return Answer(
-            mean + self.offset, sd**2, between, xp.exp(safe_divide(log_h, known)), xp.zeros(len(mean), np.int32)
+            mean + self.offset,
+            sd**2,
+            between,
+            xp.exp(safe_divide(log_h, known)),
+            xp.zeros(len(mean), np.int32),
         )
 
 
@@ -137,20 +142,33 @@ def fit(
     likelihoods = _likelihoods(totals[:_EM_ROWS], allowed).swapaxes(0, 1)
     priors = map_each(lambda each: _prior(each, counted[:_EM_ROWS], allowed), likelihoods)
     votes, weights = (scales / scales.sum()).astype(losses.dtype), rows.precision * counted
+    unshifted = 0 * residuals[0, 0]
     if class_shares is not None:
         truth = rows.held_out.y[:_EM_ROWS] + class_shares
         hits = ((experts.mean[:_EM_ROWS] + class_shares) @ truth[..., None])[..., 0]
         overall = _prior((hits.clip(0) + 0.01) * allowed, weights[:_EM_ROWS], allowed)
-        share, offset = xp.asarray(_STACKED_SHARE, losses.dtype), 0 * class_shares
-    else:
-        overall = _likelihoods(even.sum(0), allowed)
-        overall = overall / overall.sum()
-        local_only = Aggregation(table, allowed, priors, votes, overall, 0 * votes[0], 0 * residuals[0, 0])
-        fits = local_only.combine(experts, totals).mean, overall @ experts.mean
-        share = 1 - _local_share(*fits, rows.held_out.y, weights / levels)
-        offset = share * safe_divide(weights @ (rows.held_out.y - fits[1]), weights.sum())
-    aggregation = Aggregation(table, allowed, priors, votes, overall, share, offset)
+        share = xp.asarray(_STACKED_SHARE, losses.dtype)
+        aggregation = Aggregation(table, allowed, priors, votes, overall, share, unshifted)
+        return aggregation, aggregation.combine(experts, totals)
+
+    overall = _likelihoods(even.sum(0), allowed)
+    aggregation = Aggregation(
+        table, allowed, priors, votes, overall / overall.sum(), 0 * votes[0], unshifted
+    )
+    fits = aggregation.combine(experts, totals).mean, aggregation.overall @ experts.mean
+    share = _local_share(*fits, rows.held_out.y, weights / levels)
+    missed = rows.held_out.y - share * fits[0] - (1 - share) * fits[1]
+    aggregation = aggregation._replace(
+        overall_share=1 - share, offset=_offset(missed, weights, levels)
+    )
     return aggregation, aggregation.combine(experts, totals)
+
+
+def _offset(residuals: Array, weights: Array, levels: Array) -> Float[Array, " k"]:
+    """The mean residual, unless it would show above the noise of the quietest rows."""
+    mean = safe_divide(weights @ residuals, weights.sum())
+    quiet = safe_divide(weights.sum(), weights @ (1 / levels))
+    return mean * safe_divide(quiet, quiet + 100 * mean**2)
 
 
 def _local_share(local: Array, overall: Array, y: Array, weights: Array) -> Array:
@@ -164,10 +182,7 @@ def _local_share(local: Array, overall: Array, y: Array, weights: Array) -> Arra
     scores = weights * sum_last(step * (y - overall - share * step))
     others = size - weights * sum_last(step**2)  # as in a jackknife, so that one row proves nothing
     variance = (safe_divide(scores, others.clip(1e-3 * size)) ** 2).sum()
-    return (share - _C[0] * safe_divide(variance, share)).clip(0, 1) if _C[0]>=0 else 0*share+1
-
-
-_C=[2.0]
+    return (share - 2 * safe_divide(variance, share)).clip(0, 1)
 
 
 def _likelihoods(losses: Array, allowed: Array) -> Array:
@@ -220,7 +235,9 @@ def _for_dependent_noise(losses: Array, variances: Array, counted: Array, rho: A
 
     The losses come in units of the best expert's, which has predicted all the noise that it can.
     """
-    shared = 2 * _MARGIN * dependence.covariance_with_fit(rho, variances) * counted[:, None]
+    shared = (
+        2 * dependence.MARGIN * dependence.covariance_with_fit(rho, variances) * counted[:, None]
+    )
     return (losses * dependence.interpolation_share(rho) + shared) / dependence.long_run_factor(rho)
 
 

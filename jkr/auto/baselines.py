@@ -92,7 +92,7 @@ class Lepski(Baseline):
 
     def at(self, points: Array, left_out: LeftOut | None) -> Answer:
         chosen = lepski.choose(self.data, points, self.rule, left_out)
-        variance = safe_divide(1, lepski.as_counts(self.data, self.rule.kernel, chosen.mass))
+        variance = safe_divide(1, self.data.as_counts(self.rule.kernel, chosen.mass))
         status = flags(EMPTY_BALL=chosen.mass == 0, NO_ADMISSIBLE=~chosen.admissible)
         return _answer(chosen.mean, variance, chosen.bandwidth, status)
 

@@ -1,7 +1,7 @@
 """Past the edge of a column: continue the fit's trend, and judge that by trying it inward.
 
-From the nearest point of the rows' box, three equal steps are taken away from the query. The
-differences of the fit along them give the trend, and the bend that a straight line will miss.
+From the nearest point of the rows' box, the fit is probed at three places farther in. Its values
+there give the trend, and the bend that a straight line will miss.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jkr._core.numerics import Array, namespace, safe_divide, safe_sqrt, stop_gradient
 
-STEPS = 3
+PROBES = (1.0, 1.7, 3.0)  # in steps; uneven, so that no cycle looks like a line
 _FARTHEST = 1e6  # in ranges; squares must stay finite
 
 
@@ -23,7 +23,7 @@ class Excursion(NamedTuple):
     step: Float[Array, " m"]
 
     def probes(self) -> list[Float[Array, "m d"]]:
-        return [self.edge - i * self.step[:, None] * self.direction for i in range(1, STEPS + 1)]
+        return [self.edge - i * self.step[:, None] * self.direction for i in PROBES]
 
 
 def clipped(ends: Float[Array, "2 d"], points: Float[Array, "m d"]) -> Float[Array, "m d"]:
@@ -38,7 +38,7 @@ def excursion(ends: Float[Array, "2 d"], points: Float[Array, "m d"], sites: Arr
     shares = safe_divide(points - edge, ranges).clip(-_FARTHEST, _FARTHEST)
     distance = abs(shares).max(1)
     spacing = xp.maximum(sites - 1, 1).astype(points.dtype) ** (-1 / len(ranges))
-    step = xp.minimum(xp.maximum(distance, spacing), 1 / STEPS)
+    step = xp.minimum(xp.maximum(distance, spacing), 1 / PROBES[-1])
     return Excursion(edge, safe_divide(shares, distance[:, None]) * ranges, distance, step)
 
 
@@ -49,11 +49,13 @@ def continued(
     bandwidths_out: Float[Array, " m"],
 ) -> tuple[Array, Array]:
     """The mean and its standard error, from the fit at the edge and then at each probe."""
-    xp, (f0, f1, f2, f3) = namespace(means), means
-    rise, bend, twist = f0 - f1, f0 - 2 * f1 + f2, f0 - 3 * f1 + 3 * f2 - f3
+    xp, f0 = namespace(means), means[0]
+    rise, *wider = ((f0 - f) / place for f, place in zip(means[1:], PROBES))
+    # Each wider secant gives a second derivative, per step.
+    bends = [2 * (rise - secant) / (place - 1) for secant, place in zip(wider, PROBES[1:])]
     steps = (path.distance / path.step)[:, None]
     followed = xp.minimum(steps, 1 / path.step[:, None])  # for one range, so that none runs away
-    roughness = bend**2 + twist**2
+    roughness = bends[0] ** 2 / 2 + 2 * bends[1] ** 2
     trust = safe_divide(rise**2, rise**2 + roughness * xp.minimum(followed, 1) / 4 + 1e-12)
 
     # The next term of Newton's formula; the part of the trend that is held back; and the slope

@@ -71,20 +71,25 @@ def quantiles(fitted: Fitted, asked: Asked, levels: Array, weights: Array | None
 def slope(fitted: Fitted, asked: Asked) -> Slope:
     """`(m, d, k)`, in the user's units."""
     d = asked.points.shape[1]
-    tile = max(1, 2**20 // (d * d * len(slopes.nodes_and_degree(d)[0])))
+    tile = max(1, 2**20 // (d * d * sum(design.size for design in slopes.designs(d))))
     return over_queries(_slope, fitted, asked, tile=tile, traced_tile=tile, numpy_below=np.inf)
 
 
 def _slope(fitted: Fitted, asked: Asked) -> Slope:
     centre, xp = _inside(fitted, asked).prediction, namespace(asked.points)
     points, h = fitted.ends.ask(asked.points).points, xp.nan_to_num(centre.bandwidth)
-    stencil = slopes.stencil(fitted.metric, fitted.ends.X, points, h)
-    found = _inside(fitted, plain(stencil.points.reshape(-1, points.shape[1]))).prediction
-    means, stderrs = (each.reshape(*stencil.weights.shape, -1) for each in found[:2])
-    stderr = stencil.stderr(stderrs)
+    d, geometry = points.shape[1], (fitted.metric, fitted.ends.X, points, h)
+    stencils = [slopes.stencil(design, *geometry) for design in slopes.designs(d)]
+    nodes = xp.stack([each.points for each in stencils])
+    found = _inside(fitted, plain(nodes.reshape(-1, d))).prediction
+    means, stderrs = (each.reshape(*nodes.shape[:-1], -1) for each in found[:2])
+    slope, stderr = slopes.widest_that_agrees(
+        list(map(slopes.Stencil.slope, stencils, means)),
+        list(map(slopes.Stencil.stderr, stencils, stderrs)),
+    )
     if _has_edges(fitted):
         stderr = stderr * (1 + _bandwidths_out(fitted, points, h))[:, None, None]
-    results = fitted.target.sd * stencil.slope(means), fitted.target.sd * stderr
+    results = fitted.target.sd * slope, fitted.target.sd * stderr
     return Slope(*nan_unless(finite_rows(centre.mean), results), centre.status)
 
 
@@ -114,11 +119,11 @@ def _with_edges(fitted: Fitted, asked: Asked, with_ranks: bool) -> Forecast:
     found = where_needed(
         lambda some: _inside(fitted, some, with_ranks),
         jax.tree.map(lambda *fields: xp.concatenate(fields), asked, *probes),
-        xp.concatenate([xp.ones(m, bool), *[outside] * edges.STEPS]),
+        xp.concatenate([xp.ones(m, bool), *[outside] * len(probes)]),
         # Each traced tile builds the trees again, so many sites call for few tiles.
         traced_tile=min(m, max(512, m // 8, len(sites.weights) // 8)),
     )
-    means = found.prediction.mean.reshape(1 + edges.STEPS, m, -1)
+    means = found.prediction.mean.reshape(1 + len(probes), m, -1)
     at_edge, noise, local_ranks = jax.tree.map(lambda field: field[:m], found)
     out = _bandwidths_out(fitted, points, at_edge.bandwidth)
     mean, stderr = edges.continued(path, means, at_edge.stderr, out)

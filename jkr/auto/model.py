@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jkr._boundary.tables import Schema
@@ -67,8 +68,8 @@ class Options(NamedTuple):
 class Settings(NamedTuple):
     """The options that are numbers, and so compile nothing anew."""
 
-    seed: Array
-    min_bandwidth: Array
+    seed: ArrayLike
+    min_bandwidth: ArrayLike
 
 
 class Fitted(NamedTuple):

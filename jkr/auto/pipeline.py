@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 
+from jkr import _dependence as dependence
 from jkr._core.numerics import Array, cond, namespace, safe_divide, safe_sqrt, scan, take, unpermute
 from jkr._core.wild import column_moments
 from jkr._engine import copies, leave_out
@@ -13,7 +14,6 @@ from jkr._engine.data import Data
 from jkr.auto import (
     adaptive,
     baselines,
-    dependence,
     forecast,
     metric_learning,
     neighborhoods,
@@ -77,7 +77,7 @@ def _fit(
     queries = Queries(own, take(sites.points, held_out.site), held_out, nearest)
 
     # 4. Fit the experts, and weigh them by their leave-one-out errors.
-    correlation = _noise_correlation(data, sites, rows, options)
+    correlation = dependence.correlation(standard, rows.inlier_weight > 0) * (not options.classes)
     method: adaptive.Adaptive | baselines.Baseline
     if is_adaptive:
         known = adaptive.Known(hyperparameters, class_shares, correlation, settings.min_bandwidth)
@@ -127,18 +127,6 @@ def _learn(
         params, _ = to_numpy(training.fit_rows(data, None, STABILIZER, seed, callback=callback))
         return LinearMap(namespace(params.log_r).exp(params.log_weights), None), None, params.log_r
     return None, None, None
-
-
-def _noise_correlation(
-    data: Data, sites: prepare.Sites, rows: prepare.Rows, options: Options
-) -> Array:
-    """Only a series has one: a single column, with seldom two rows at a point."""
-    is_curve = data.X.shape[1:] == (1,) and data.metric.monotone and not options.classes
-    if not (is_curve and options.method == "adaptive" and data.groups is None):
-        return namespace(data.y).zeros((), data.y.dtype)
-    present = prepare.inlying_sites(sites, rows).weights > 0
-    rho = dependence.correlation(sites.points[:, 0], sites.y, present)
-    return rho * (present.sum() >= 0.8 * data.size)
 
 
 def _fit_robustly(

@@ -102,7 +102,7 @@ def predict_slope(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Sl
     """The gradient of the regression function, with its standard error.
 
     It is smoothed over the local bandwidth, which `jax.grad` of `predict` is not. Each query costs
-    13 predictions a column in one or two columns, and 5 a column in more. A category gives a slope
+    65 predictions on a curve, and 5 for each column of a table. A category gives a slope
     for each of its levels' indicators.
 
     Example:
@@ -124,7 +124,8 @@ def predict_slope(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Sl
         return field.reshape(batch + schema.point + model.description.output)
 
     with own_settings():
-        return calling.on_device(Slope(*map(in_all_columns, found[:2]), found.status))
+        mean, stderr = map(in_all_columns, found[:2])
+    return calling.on_device(Slope(mean, stderr, found.status))
 
 
 def loo_predict(model: Model, *, mesh: Mesh | None = None) -> Prediction:
@@ -179,7 +180,8 @@ def feature_importance(model: Model) -> Array:
 
     The indicators of a categorical column are summed. Columns that say the same share the credit.
     """
-    blocks, schema = [each.importance for each in _checked(model).fitted], model.description.schema
+    blocks: list[Any] = [each.importance for each in _checked(model).fitted]
+    schema = model.description.schema
     if blocks[0] is None:
         raise TypeError("model has a metric with no column weights; fit it with metric=None")
     if schema.columns is None and schema.varying is None and len(blocks) == 1:
@@ -208,7 +210,7 @@ def _relative_weights(model: Model, weights: ArrayLike, batch: tuple[int, ...]) 
     weights, of_rows = positive(weights, "weights"), to_numpy(model.rows.weights)
     if weights.shape not in ((), batch, (*batch, 1)):
         raise ValueError(
-            f"weights must be a scalar or have the queries' batch shape {batch}; got {weights.shape}"
+            f"weights must be a scalar or have the batch shape {batch}; got {weights.shape}"
         )
     largest = of_rows.max()
     relative = weights.ravel() / largest / (of_rows / largest).mean(where=of_rows > 0)

@@ -1,8 +1,8 @@
 """The distribution of a new row: mean + s(x)·z, with z like the held-out scores of similar rows.
 
-All the scores together give z's quantile function. Each pool of similar rows says how its own scores
-rank among them, which bends the levels: that is the local skew. A bent level is still a level, so
-quantiles never cross.
+All the scores together give z's quantile function. Each pool of similar rows says how its own
+scores rank among them, which bends the levels: that is the local skew. Bent levels keep their
+order, so quantiles never cross.
 """
 
 import itertools
@@ -51,7 +51,7 @@ class Distribution(NamedTuple):
         passed = (levels[:, None, None] - local[..., :-1]) / xp.diff(local)
         place = (passed.clip(0, 1) @ np.diff(overall)) * (n + 1)
 
-        # The two ends are the largest |score|, which bounds both tails at once, so half a place out.
+        # Each end is the largest |score|. It bounds both tails at once, so it is half a place out.
         place = (place + xp.minimum(place - 1, 0) + xp.maximum(place - n, 0)).clip(0, n + 1)
         below = xp.minimum(xp.nan_to_num(place).astype(np.int32), self.count)
         scores, output = self.scores[int(weighted)], np.arange(self.scores.shape[2])

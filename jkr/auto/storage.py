@@ -155,7 +155,7 @@ def _fit_again(rows: Data, settings: Settings, description: Description) -> Mode
     if rows.weights.ndim > 1:  # models that `vmap` stacked
         rows = dataclasses.replace(rows, valid=np.ones(len(rows.y), bool))
         each = (jax.tree.map(lambda a, i=i: a[i], (rows, settings)) for i in range(len(rows.y)))
-        models = [_fit_again(*one, description) for one in each]
+        models = [_fit_again(one, its_settings, description) for one, its_settings in each]
         return calling.on_device(jax.tree.map(lambda *leaves: np.stack(leaves), *models))
     X = rows.X + rows.origin.astype(float).sum(0) if rows.X.dtype.kind == "f" else rows.X
     y = rows.y.astype(float) + rows.level

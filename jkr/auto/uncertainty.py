@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
+from jkr import _dependence as dependence
 from jkr._core.numerics import (
     Array,
     namespace,
@@ -20,7 +21,7 @@ from jkr._core.numerics import (
 )
 from jkr._engine.backend import hot, stage
 from jkr._engine.tiles import with_zero_rows
-from jkr.auto import dependence, pools, quantiles
+from jkr.auto import pools, quantiles
 from jkr.auto.aggregation import Answer, window
 from jkr.auto.neighborhoods import Index, Nearest
 from jkr.auto.prepare import Rows, Sites, Target, validation_part
@@ -78,9 +79,7 @@ class Uncertainty(NamedTuple):
     def stderr(self, sites: Sites, nearest: Nearest, answer: Answer, noise: Noise) -> Array:
         """Noise through the smoother's weights, and the doubt about which expert to trust."""
         of_fit = dependence.variance_of_fit(self.correlation, noise.gain)
-        # A residual holds the noise of the fit as well as the row's, less what the two share.
-        of_residual = 1 + of_fit - 2 * dependence.covariance_with_fit(self.correlation, noise.gain)
-        share = of_fit / of_residual.clip(dependence.interpolation_share(self.correlation))
+        share = of_fit / dependence.residual_variance(self.correlation, noise.gain)
         # Dependent noise has calm spells by chance, and those should not narrow the bars.
         calm = (_overall_size(self.residuals) ** 2 - noise.scale**2).clip(0)
         variance = self.mean_square * (noise.scale**2 + self.correlation * calm) * share[:, None]
@@ -96,7 +95,7 @@ class Uncertainty(NamedTuple):
         return take(self.residuals[:, 0], sites)
 
     def rounds_to_integers(self, target: Target) -> Bool[Array, " k"]:
-        """Counts do. Integers that a smooth function merely passes through, with no noise, do not."""
+        """Counts do. Integers that an exact function merely passes through do not."""
         return target.is_integer & (target.sd * _overall_size(self.residuals) > 0.1)
 
 
@@ -185,7 +184,7 @@ def _features(
     answer: Answer,
     own: tuple[Array, Array] | None = None,
 ) -> Float[Array, "m k 5"]:
-    """The mean |residual| close by, farther out, at like predictions and overall; and the spread."""
+    """The mean |residual| close by, farther out, at like predictions and overall; the spread."""
     xp, overall = namespace(table), _overall_size(table)
     around = window(nearest.validated[:, None], nearest.distances[:, None], _WINDOWS)
     sums = around.total(table) if own is None else around.total_without_own(table, *own).clip(0)

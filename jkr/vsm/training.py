@@ -61,8 +61,8 @@ def fit(
 
     Each step finds the neighbours afresh, records the loss, and makes five updates. The loop stops
     when six steps in a row gain under 0.1%. Past 2,048 rows, updates take minibatches, and the loss
-    is recorded on a fixed 2,048. A row is left out with its group and with its exact copies, four
-    at a time. Targets other than class probabilities are standardised, so λ suits any units.
+    is recorded on a fixed 2,048. A row is left out with its group and its copies.
+    Targets other than class probabilities are standardised, so λ suits any units.
 
     Args:
         X: `(n, d)`, in any units.

@@ -18,8 +18,8 @@ from jkr._core.numerics import (
     stop_gradient,
     whitening,
 )
+from jkr._dependence import long_run_factor
 from jkr._engine.backend import map_each, stage
-from jkr.auto.dependence import long_run_factor
 from jkr.auto.experts import Estimates, onto_simplex
 from jkr.auto.neighborhoods import Neighborhood
 from jkr.auto.prepare import HeldOut, Sites

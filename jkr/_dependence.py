@@ -12,12 +12,14 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jkr._core.numerics import Array, namespace, safe_divide, sum_last, take
+from jkr._engine.data import Data
 
 _WIDTH, _MOST_WINDOWS = 24, 512
 _STRIDES = (1, 3, 9, 27)  # windows of every s-th row see ρˢ, and so resolve a high ρ
 _LOUD = 3.5  # times the lower quartile of the windows' energies
 _GRID = np.linspace(0, 0.999, 41)
 _HIGHEST = 0.98
+MARGIN = 1.3  # on each correction of a held-out error, since too little costs more than too much
 _FEWEST_IRREGULAR = 400  # rows. With fewer, a fast signal at random places looks like such noise
 
 
@@ -40,11 +42,14 @@ class _Reading(NamedTuple):
         return (self.r - xp.interp(rho, grid, self.expected)) / self.error
 
 
-def correlation(x: Float[Array, " n"], y: Float[Array, "n k"], present: Bool[Array, " n"]) -> Array:
-    """ρ; or 0, if the rows do not show one. It errs high, since too low a ρ does far more harm."""
-    xp = namespace(x, y)
-    order = xp.argsort(xp.where(present, x, np.inf))
-    series = take(x, order), take(y, order), present.sum()
+def correlation(data: Data, present: Bool[Array, " n"]) -> Float[Array, ""]:
+    """ρ; or 0, if the rows are no series or show none. It errs high, which does far less harm."""
+    xp = namespace(data.y)
+    if data.X.shape[1:] != (1,) or not data.metric.monotone or data.groups is not None:
+        return xp.zeros((), data.y.dtype)
+    order = xp.argsort(xp.where(present, data.X[:, 0], np.inf))
+    y = safe_divide(data.y, xp.where(present[:, None], abs(data.y), 0).max())
+    series = take(data.X[:, 0], order), take(y, order), present.sum()
     (short,), (main, *sparse) = _read(*series, _WIDTH // 2, (1,)), _read(*series, _WIDTH, _STRIDES)
 
     # Passing over loud windows lowers r a little in the short ones, which no number of rows cures.
@@ -60,15 +65,15 @@ def correlation(x: Float[Array, " n"], y: Float[Array, "n k"], present: Bool[Arr
     # No AR(1) process is as smooth as a season, or swings back as a short cycle does.
     is_cycle = (main.excess(1) > 1.8) | (short.excess(1) > 3) | (sparse[0].excess(0) < -2.8)
     rho = xp.stack(bounds).min().clip(0, _HIGHEST)
-    can_tell = _is_regular(series[0], series[2]) | (series[2] >= _FEWEST_IRREGULAR)
+    can_tell = _is_a_series(series[0], series[2])
     return (rho * (evidence - 1.5).clip(0, 1) * (can_tell & ~is_cycle)).astype(y.dtype)
 
 
-def _is_regular(x: Array, count: Array) -> Array:
-    """Whether most gaps between the first `count` sorted rows are like the next."""
-    gaps = namespace(x).diff(x)
-    are_alike = abs(gaps[1:] - gaps[:-1]) < 0.2 * gaps[1:]
-    return (are_alike & (np.arange(2, len(x)) < count)).sum() > 0.4 * count
+def _is_a_series(x: Array, count: Array) -> Bool[Array, ""]:
+    """Whether the first `count` sorted rows are seldom tied, and are evenly spaced or many."""
+    gaps = namespace(x).diff(x) * (np.arange(1, len(x)) < count)
+    is_regular = (abs(gaps[1:] - gaps[:-1]) < 0.2 * gaps[1:]).sum() > 0.4 * count
+    return ((gaps > 0).sum() >= 0.8 * count) & (is_regular | (count >= _FEWEST_IRREGULAR))
 
 
 def _read(x: Array, y: Array, count: Array, width: int, strides: tuple[int, ...]) -> list[_Reading]:
@@ -142,3 +147,15 @@ def variance_of_fit(rho: Array, variance: Array) -> Array:
     """ℓ′Γℓ, for Γᵢⱼ = ρ^|i − j|."""
     rows = safe_divide(1, variance).clip(1)
     return variance * (long_run_factor(rho) - 2 * rho * (1 - rho**rows) / (rows * (1 - rho) ** 2))
+
+
+def residual_variance(rho: Array, variance: Array) -> Array:
+    """Of a held-out row, over that of the noise. It holds the fit's, less what the two share."""
+    unshared = 1 + variance_of_fit(rho, variance) - 2 * covariance_with_fit(rho, variance)
+    return unshared.clip(interpolation_share(rho))
+
+
+def optimism(rho: Array, counts: Array) -> Array:
+    """A new row's error over a held-out row's, for a kernel that holds `counts` rows."""
+    variance = 1 / (1.2 * counts).clip(2)
+    return ((1 + variance_of_fit(rho, variance)) / residual_variance(rho, variance)) ** MARGIN
