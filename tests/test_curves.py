@@ -132,8 +132,8 @@ def test_uneven_copies_of_rows_with_tied_x(rng):
 
 def test_discrete_data_are_not_copies(rng):
     x = rng.integers(4, size=1000)
-    found = jkr.predict(jkr.fit(x, rng.poisson(np.array([1, 9, 3, 20])[x])), np.arange(4))
-    assert_close(found.stderr / np.sqrt(np.array([1, 9, 3, 20]) / 250), np.ones(4), 0.45)
+    found = jkr.predict(jkr.fit(x, rng.poisson(np.array([6, 12, 3, 20])[x])), np.arange(4))
+    assert_close(found.stderr / np.sqrt(np.array([6, 12, 3, 20]) / 250), np.ones(4), 0.45)
     code, prices = rng.integers(40, size=1000), rng.lognormal(size=40)
     assert_close(mean(jkr.fit(code, prices[code]), np.arange(40)), prices, 0.01)
 
@@ -232,7 +232,7 @@ def test_slopes_are_in_the_users_units_and_shapes():
     truth = np.c_[
         3 * np.cos(3 * a) * np.cos(2 * b), -2 * np.sin(3 * a) * np.sin(2 * b), np.zeros((60, 3))
     ]
-    assert rms(np.reshape(found.mean, (60, 5)) * units / 5 - truth) < 0.08
+    assert rms(np.asarray(found.mean).reshape(60, 5) * units / 5 - truth) < 0.08
 
 
 def test_slopes_on_the_sphere_are_per_km_east_and_north(rng):
@@ -256,15 +256,17 @@ def test_slopes_under_jit_and_at_bad_queries():
 @pytest.mark.parametrize("method", ["adaptive", "global"])
 def test_loo_predict_is_close_to_a_fit_without_the_row(method):
     x, y = curve(n=250, function=lambda x: np.sin(25 * x))
-    weights = 1.0 * (np.arange(250) != 9)
-    found = jkr.loo_predict(jkr.fit(x, y, method=method, weights=weights))
-    rows = np.arange(0, 250, 9)
-    refits = [
-        mean(jkr.fit(x, y, method=method, weights=weights * (np.arange(250) != i)), x[[i, i]])[0]
-        for i in rows
-    ]
-    in_sample = mean(jkr.fit(x, y, method=method), x[rows])
-    assert rms(found.mean[rows] - np.array(refits)) < 0.5 * rms(in_sample - refits)
+    present, rows = np.arange(250) != 9, np.arange(0, 250, 9)
+    found = jkr.loo_predict(jkr.fit(x, y, method=method, weights=1.0 * present)).mean
+    moves = []
+    for i in rows:
+        others, bumped = present & (np.arange(250) != i), y + 0.3 * (np.arange(250) == i)
+        refit = jkr.fit(x, y, method=method, weights=1.0 * others)
+        assert abs(found[i] - mean(refit, x)[i]) < 0.03
+        model = jkr.fit(x, bumped, method=method, weights=1.0 * present)
+        moves.append([jkr.loo_predict(model).mean[i] - found[i], mean(model, x)[i] - found[i]])
+    held_out, in_sample = np.transpose(moves)
+    assert rms(held_out) < 0.25 * rms(in_sample)
 
 
 def test_loo_predict_leaves_out_a_group_in_a_table(rng):

@@ -126,7 +126,9 @@ def test_error_bars_follow_the_noise(rng):
 
 
 def test_too_few_rows_give_an_infinite_interval():
-    assert jkr.predict_interval(jkr.fit(LINE[:5], LINE[:5] ** 2), 2.0) == (-np.inf, np.inf)
+    assert jkr.predict_interval(jkr.fit(LINE[:8], LINE[:8] ** 2 - 9), 2.0) == (-np.inf, np.inf)
+    assert jkr.predict_interval(jkr.fit(LINE[:8], LINE[:8] ** 2), 2.0) == (0, np.inf)
+    assert np.isfinite(jkr.predict_interval(jkr.fit(LINE[:9], LINE[:9] ** 2 - 9), 2.0)).all()
 
 
 @pytest.mark.parametrize("classes", [(1, 2), (-1, 1), ("no", "yes"), (False, True), (7, 7)])

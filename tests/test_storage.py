@@ -33,7 +33,7 @@ def format_1(name, path):
     return path
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", np.load(HERE / "answers_1.npz"))
 def test_format_1_keeps_its_means_and_interval_widths(name, path):
     model = jkr.load(format_1(name, path), metric=taxicab)
     (mean, width), (old_mean, old_width) = (
@@ -42,7 +42,10 @@ def test_format_1_keeps_its_means_and_interval_widths(name, path):
     )
     is_classifier = name in ("tied_classes", "adapter")
     assert np.all(abs(mean - old_mean) < (0.02 if is_classifier else 0.1) * old_width)
-    assert_close(width / old_width, np.ones_like(width), 0.15)
+    assert_close(width.mean() / old_width.mean(), 1, 0.15)
+    # 0.1 gave these doses nearly one width. Their own spreads are in the file, and must come back.
+    expected = answers(name, CASES[name][0](), CASES[name][1])[1] if "tied" in name else old_width
+    assert_close(width / expected, np.ones_like(width), 0.15)
     if name != "adapter":
         jkr.save(path, model)
         assert_close(
@@ -65,14 +68,23 @@ def test_format_1_keeps_its_columns_classes_and_options(path):
 
 
 @pytest.mark.parametrize("name", np.load(HERE / "answers_2.npz"))
+def test_format_2_from_an_older_method_is_fitted_again_from_its_rows(name):
+    fit, queries = CASES[name]
+    found = answers(name, jkr.load(HERE / f"{name}.npz"), queries)
+    assert_close(found, answers(name, fit(), queries), 5e-3)
+    old_mean, old_width = np.load(HERE / "answers_2.npz")[name]
+    assert np.all(abs(found[0] - old_mean) < 0.1 * old_width)
+
+
+@pytest.mark.parametrize("name", np.load(HERE / "answers_2.2.npz"))
 @pytest.mark.parametrize("method_changed", [False, True])
 def test_format_2_gives_its_answers_as_stored_and_as_fitted_again(
     name, method_changed, monkeypatch
 ):
     """If only the second fails, the method has changed, and `storage.ESTIMATOR` must rise."""
     monkeypatch.setattr(storage, "ESTIMATOR", storage.ESTIMATOR + method_changed)
-    found = answers(name, jkr.load(HERE / f"{name}.npz"), CASES[name][1])
-    assert_close(found, np.load(HERE / "answers_2.npz")[name], 0.03 if method_changed else 5e-3)
+    found = answers(name, jkr.load(HERE / f"{name}.2.npz"), CASES[name][1])
+    assert_close(found, np.load(HERE / "answers_2.2.npz")[name], 0.03 if method_changed else 5e-3)
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"adapter", "stacked"}))

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jkr._boundary.tables import Schema
@@ -68,8 +67,8 @@ class Options(NamedTuple):
 class Settings(NamedTuple):
     """The options that are numbers, and so compile nothing anew."""
 
-    seed: ArrayLike
-    min_bandwidth: ArrayLike
+    seed: Any
+    min_bandwidth: Any
 
 
 class Fitted(NamedTuple):

@@ -26,7 +26,8 @@ from jkr.auto.aggregation import Answer, window
 from jkr.auto.neighborhoods import Index, Nearest
 from jkr.auto.prepare import Rows, Sites, Target, validation_part
 
-_WINDOWS = np.array([[12], [63]])
+_WINDOWS = np.array([[1], [12], [63]])
+_ENOUGH_ROWS = 24.0  # at the nearest site, for it to tell its own spread
 _MOST_SCORES = 8192
 _CENSORED = 0.5  # in multiples of s(x)
 # Leaving a row out moves the experts by its own residual, so their spread can look like a perfect
@@ -189,10 +190,12 @@ def _features(
     around = window(nearest.validated[:, None], nearest.distances[:, None], _WINDOWS)
     sums = around.total(table) if own is None else around.total_without_own(table, *own).clip(0)
     means = (sums[..., 1:] + 0.01 * overall) / (sums[..., :1] + 0.01)
+    trust = (sums[:, 0, :1] / _ENOUGH_ROWS).clip(0, 1) ** 2
+    close = trust * means[:, 0] + (1 - trust) * means[:, 1]
     sums = alike.total(answer.mean, None if own is None else _by_output(own[1])).clip(0)
     at_like = (sums[..., 1] + overall) / (sums[..., 0] + 1)
     spread = safe_sqrt(answer.between_experts)
-    return xp.stack([means[:, 0], means[:, 1], at_like, 0 * at_like + overall, spread], 2)
+    return xp.stack([close, means[:, 2], at_like, 0 * at_like + overall, spread], 2)
 
 
 @hot

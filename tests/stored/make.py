@@ -1,5 +1,6 @@
 """Wrote the files of this folder: `python make.py FORMAT NAME...`, at that format's commit.
 
+FORMAT is 1, 2, or 2.E for format 2 from `storage.ESTIMATOR` E past the first.
 "x64" needs JAX_ENABLE_X64=1. Beside the models go the answers that their own version gave.
 Never write a file again.
 """
@@ -49,6 +50,7 @@ def cases():
         "own_metric": (lambda: jkr.fit(x, y, metric=taxicab, method="lepski"), grid),
         "x64": (lambda: jkr.fit(times, y), 1.7e9 + 0.123 + 100 * grid),
         "stacked": (lambda: jax.vmap(lambda y: jkr.fit(x, y))(stack), grid),
+        "trend": (lambda: jkr.fit(x, y, min_bandwidth=0.6), grid),
         "adapter": (
             lambda: jkr.sklearn.KernelClassifier().fit(table[["x"]], y > 0),
             table[["x"]][:9],
@@ -77,6 +79,6 @@ if __name__ == "__main__":
         if version == "1":
             (HERE / f"{name}.pickle.xz").write_bytes(lzma.compress(pickle.dumps(model)))
         else:
-            jkr.save(HERE / f"{name}.npz", model)
+            jkr.save(HERE / f"{name}{version[1:]}.npz", model)
         found[name] = answers(name, model, queries)
     np.savez(file, **found)
