@@ -156,6 +156,7 @@ def adapter(name, method):
 
 
 GRID = np.geomspace(0.5, 4, 16)
+LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 K = kernels
 COMPACT = {
     "triangular": lambda u: 1 - u,
@@ -272,6 +273,14 @@ def cases():
     yield "predict", with_model(jkr.predict), floor, (M, 8, M), "clustered"
     yield "predict", with_model(jkr.predict), None, (M, 1, M), "grad"
     yield "predict_interval", with_model(jkr.predict_interval), floor, (M, 1, M), "jit"
+    yield (
+        "predict_quantiles",
+        with_model(partial(jkr.predict_quantiles, levels=LEVELS)),
+        floor,
+        (M, 1, M),
+    )
+    yield "predict_slope", with_model(jkr.predict_slope), floor, (M, 1, 500)
+    yield "loo_predict", with_model(lambda m, _: jkr.loo_predict(m)), own_floor, (M, 1, 1)
     yield "feature_importance", with_model(lambda m, _: jkr.feature_importance(m)), floor, (M, 8, 1)
     yield "fit_classifier", on_rows(lambda X, y: jkr.fit_classifier(X, y > 0)), own_floor, (S, 1, 1)
     yield "predict_labels", with_model(jkr.predict_labels, True), floor, (S, 1, M)

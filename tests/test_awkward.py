@@ -73,6 +73,4 @@ def stderr_over_error(case, seed):
 def test_fit_is_finite_and_stderr_has_the_size_of_the_error(seed):
     case = draw(seed)
     ratio = stderr_over_error(case, seed)
-    if seed == 11 and 1 / 5 < ratio < 1 / 3:
-        pytest.xfail("among 19 rows of very uneven weight in 3 columns, bias passes for noise")
     assert 1 / 3 < ratio < 3, case.traits

@@ -148,6 +148,15 @@ def test_a_long_tail_keeps_its_mean():
 def test_a_narrow_peak_stays(rng):
     truth = 60 / (1 + ((TIMES - 0.3) / 0.002) ** 4)
     assert mean(jkr.fit(TIMES, truth + rng.normal(size=1000)), 0.3) > 50
+    spike = 1000 * (abs(TIMES - 0.5) < 0.001) + rng.normal(size=1000)  # two rows, far beyond a gap
+    assert (mean(jkr.fit(TIMES, spike), TIMES[499:501]) > 800).all()
+
+
+@pytest.mark.parametrize(("rows", "value"), [(1, 40), (3, 9999)])
+def test_a_lone_wild_y_or_a_run_of_a_code_is_no_peak(rng, rows, value):
+    y = smooth(TIMES) + 0.1 * rng.normal(size=1000)
+    y[700 : 700 + rows] = value
+    assert rms(mean(jkr.fit(TIMES, y), GRID[:300]) - smooth(GRID[:300])) < 0.02
 
 
 def test_bounds_hold(rng):

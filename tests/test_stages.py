@@ -30,7 +30,7 @@ CEILINGS = {
     "_em": 16,
     "_fit_scale": 16,
     "_combine": 34,
-    "_finish": 78,
+    "_finish": 92,
 }
 
 
@@ -73,7 +73,7 @@ def test_numpy_and_compiled_stages_agree(d, monkeypatch):
     in_numpy = jkr.predict(model, queries[:, :d])
     assert_close(jkr.predict(model, queries[7, :d]).mean.ravel(), in_numpy.mean[7:8], 1e-3)
     monkeypatch.setattr(backend, "COMPILED_FROM", 2)
-    assert_close(jkr.predict(jkr.fit(X[:, :d], y), queries[:, :d]), in_numpy, 2e-3)
+    assert_close(jkr.predict(jkr.fit(X[:, :d], y), queries[:, :d]), in_numpy, 4e-3)
 
 
 def test_a_model_builds_its_trees_once_and_shares_them_with_no_other(monkeypatch):

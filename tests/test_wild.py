@@ -35,10 +35,17 @@ def test_wild_cells_leave_a_fit_as_good_as_it_is_without_their_rows(wild, count,
     assert error(model, GRID, smooth(GRID)) < cost * error(clean, GRID, smooth(GRID))
     assert jkr.predict(model, 5.0).status & Status.EXTRAPOLATED
 
-    X, y, queries = table()
-    model, clean = jkr.fit(spoiled(X, wild, count), y), jkr.fit(X[count:], y[count:])
-    assert error(model, queries, wave(queries)) < cost * error(clean, queries, wave(queries))
-    assert sum(jkr.feature_importance(model)[:2]) > 0.9
+
+@pytest.mark.parametrize(("count", "cost"), [(3, 1.2), (100, 2)])
+def test_wild_cells_in_a_table(count, cost):
+    """Over several draws, since one draw's ratio ranges from 0.9 to 2.7 at the larger count."""
+    errors = np.zeros(2)
+    for seed, wild in enumerate(2 * list(WILD)):
+        X, y, queries = table(seed)
+        model, clean = jkr.fit(spoiled(X, wild, count), y), jkr.fit(X[count:], y[count:])
+        errors += [error(each, queries, wave(queries)) for each in (model, clean)]
+        assert sum(jkr.feature_importance(model)[:2]) > 0.9
+    assert errors[0] < cost * errors[1]
 
 
 def test_a_common_code_is_fitted_and_a_rare_one_is_flagged():

@@ -59,7 +59,7 @@ def safe_argmin(risks: Any) -> Any:
 
 def sum_last(array: Any) -> Any:
     """The sum over a short last axis. As a product, it is quicker to run and to compile."""
-    return array @ np.ones(array.shape[-1], array.dtype)
+    return array @ namespace(array).ones(array.shape[-1], array.dtype)
 
 
 def expand(mask: Any, array: Any) -> Any:

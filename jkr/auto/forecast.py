@@ -64,7 +64,7 @@ def quantiles(fitted: Fitted, asked: Asked, levels: Array, weights: Array | None
     offsets = target.sd * scale[:, None] * xp.where(xp.isinf(z), 0, z)
     values = target.in_users_units(found.prediction.mean)[:, None] + offsets
     values = values + xp.where(xp.isinf(z), z, 0)
-    values = xp.where(bars.rounds_to_integers(target), xp.round(values), values)
+    values = xp.where(bars.rounds_to_integers(target), xp.floor(values + 0.5), values)
     return xp.where(target.coarseness <= 1, target.within_bounds(values), np.nan)
 
 

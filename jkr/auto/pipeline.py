@@ -75,6 +75,7 @@ def _fit(
     own = take(points, held_out.site)
     nearest = neighborhoods.find(index, own, held_out, adaptive.neighbors_for(hyperparameters))
     queries = Queries(own, take(sites.points, held_out.site), held_out, nearest)
+    rows = prepare.with_peaks(sites, rows, nearest.sites)
 
     # 4. Fit the experts, and weigh them by their leave-one-out errors.
     correlation = dependence.correlation(standard, rows.inlier_weight > 0) * (not options.classes)

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from jkr._boundary import precision
 from jkr._core.numerics import Array, cummax, namespace, safe_divide, segment_sum, take
-from jkr._core.wild import inliers, mean_and_sd
+from jkr._core.wild import GAP, inliers, mean_and_sd
 from jkr._engine import copies, leave_out, strays
 from jkr._engine.backend import stage
 from jkr._engine.data import Data
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 FOLDS = 16
 VALIDATION_ROWS = 2**16  # the most rows that are held out in turn, to judge the experts by
-_GAP_IN_Y = 100.0  # so wide that no long tail and no peak has one
+_HIGHEST_PEAK = 1e6  # in standard deviations of the other y
 _FEWEST_AT_A_BOUND = 5  # sites
 _WILDEST_Y = 1e9  # in standard deviations; squares must stay finite
 
@@ -129,11 +129,26 @@ def standardize(
 
 
 def _has_inlying_y(data: Data) -> Array:
-    """False for the few rows whose y lies beyond a gap so wide that it would swamp any sum."""
-    present = data.weights > 0
-    wild = ~inliers(data.y, present, _GAP_IN_Y).all(1) & present
-    are_few = wild.sum() <= namespace(wild).clip(data.size / 10, 0, 12 + data.size / 100)
-    return present & ~(wild & are_few)
+    """False for rows whose y lies beyond a gap, and which are too few to be a long tail."""
+    xp, present = namespace(data.y), data.weights > 0
+
+    def beyond(gap: float, most: Array) -> Array:
+        wild = ~inliers(data.y, present, gap).all(1) & present
+        return wild & (wild.sum() <= xp.minimum(most, data.size / 10))
+
+    return present & ~beyond(GAP, 3 + data.size / 1000) & ~beyond(100, 12 + data.size / 100)
+
+
+def with_peaks(sites: Sites, rows: Rows, nearest: Int[Array, "m J"]) -> Rows:
+    """Takes back each wild y that one of its nearest sites bears out. A repeated code does not."""
+    xp, m, y = namespace(nearest), len(nearest), rows.held_out.y
+    is_wild = (inlying_sites(sites, rows).weights == 0) & (sites.weights > 0)
+    own, others = y[:m, None], take(sites.y, nearest[:, :2])
+    alike = (abs(others - own) < abs(own)) & (others != own) & (abs(own) < _HIGHEST_PEAK)
+    is_peak = (take(is_wild, nearest[:, :2]) & alike.any(2)).any(1) & (rows.evidence[:m] > 0)
+    is_peak = xp.pad(is_peak & (rows.inlier_weight[:m] == 0), (0, len(y) - m))
+    weights = rows.precision * sites.weights.sum() / rows.precision.sum()
+    return rows._replace(inlier_weight=xp.where(is_peak, weights, rows.inlier_weight))
 
 
 def _bounds(data: Data, site: Int[Array, " n"]) -> Float[Array, "2 k"]:
