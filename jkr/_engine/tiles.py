@@ -100,9 +100,10 @@ def where_needed(
         zeros = jax.tree.map(jnp.zeros_like, shapes)
         return lax.cond(tile[1].any(), traced_once, lambda _: zeros, tile[0])
 
-    ordered = jax.tree.map(lambda leaf: leaf[order], (per_query, needed))
+    whole_tiles = grown(order, len(order) + -len(order) % traced_tile)
+    ordered = jax.tree.map(lambda leaf: leaf[whole_tiles], (per_query, needed))
     results = map_tiles(on_tile, ordered, traced_tile)
-    return jax.tree.map(lambda leaf: unpermute(leaf, order), results)
+    return jax.tree.map(lambda leaf: unpermute(leaf[: len(order)], order), results)
 
 
 def grown(array: Any, size: int) -> Any:

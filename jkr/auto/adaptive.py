@@ -176,7 +176,7 @@ def _join(
 
 @stage
 def _combine(weighing: Aggregation, estimates: Estimates, around: Window) -> Answer:
-    return weighing.combine(estimates, around.total(weighing.losses))
+    return weighing.combine(estimates, weighing.local.weights(around.total(weighing.local.losses)))
 
 
 def _allowed(index: Index, count: int) -> Array:

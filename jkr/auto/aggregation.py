@@ -1,6 +1,7 @@
 """Exponential weights: at a query, an expert counts by its leave-one-out loss on the rows around.
 
 f̂(x) = Σ w_c(x) f̂_c(x), with w_c(x) ∝ π_c exp(−RSS_c(x)/4σ²), averaged over windows of three scales.
+As far as that local evidence proves to be luck, one overall mixture takes its place.
 """
 
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from jaxtyping import Bool, Float, Int
 from jkr import _dependence as dependence
 from jkr._core.numerics import (
     Array,
+    cond,
     namespace,
     safe_divide,
     safe_sqrt,
@@ -68,23 +70,27 @@ def window(indices: Array, distances: Array, size: np.ndarray | int = WINDOW) ->
     return Window(namespace(indices).broadcast_to(indices, taper.shape), taper * scale[..., None])
 
 
-class Aggregation(NamedTuple):
+class LocalEvidence(NamedTuple):
     losses: Float[Array, "rows C"]  # RSS/σ² in each site and cell, scale after scale
     allowed: Bool[Array, " C"]
     priors: Float[Array, "scales C"]
     votes: Float[Array, " scales"]  # which sum to 1
-    overall: Float[Array, " C"]  # one mixture for all the queries
-    overall_share: Float[Array, ""]  # of the weight; the rest goes by local evidence
-    offset: Float[
-        Array, " k"
-    ]  # a wide kernel loses some of a large y beside an edge; this returns it
 
-    def combine(self, experts: Estimates, losses: Float[Array, "m scales C"]) -> Answer:
-        xp = namespace(losses)
+    def weights(self, losses: Float[Array, "m scales C"]) -> Float[Array, "m C"]:
         posteriors = _likelihoods(losses, self.allowed) * self.priors
         votes = self.votes / sum_last(posteriors)
-        weights: Array = sum(votes[:, i, None] * posteriors[:, i] for i in range(len(self.votes)))
-        weights = self.overall_share * self.overall + (1 - self.overall_share) * weights
+        return sum(votes[:, i, None] * posteriors[:, i] for i in range(len(self.votes)))
+
+
+class Aggregation(NamedTuple):
+    local: LocalEvidence
+    overall: Float[Array, " C"]  # one mixture for all the queries
+    overall_share: Float[Array, ""]  # of the weight; the rest goes by local evidence
+    offset: Float[Array, " k"]  # what the fit would lose of the mean of y
+
+    def combine(self, experts: Estimates, local_weights: Float[Array, "m C"]) -> Answer:
+        xp = namespace(local_weights)
+        weights = self.overall_share * self.overall + (1 - self.overall_share) * local_weights
         means, measured = experts.mean.swapaxes(1, 2), experts.bandwidth > 0
         mean = sum_last(weights[:, None] * means)
         between = sum_last(weights[:, None] * (means - mean[..., None]) ** 2)
@@ -119,49 +125,46 @@ def fit(
 ) -> tuple[Aggregation, Answer]:
     """From the experts' leave-one-out estimates at the validation rows; and the answer there."""
     xp, n, rows = namespace(homes), len(rows.evidence), validation_part(rows)
-    counted, residuals = rows.counted, experts.mean - rows.held_out.y[:, None]
-    losses = sum_last(residuals**2) * (rows.precision * counted)[:, None]
-    losses = xp.where(allowed, losses, losses[:, -1:])
-    # A class's variance is 0 in pure regions, and tells nothing of noise.
-    local = (
-        _local_noise(losses, counted, around, homes) if class_shares is None else 0 * counted + 1
-    )
-    levels = _noise_levels(local, losses, counted)
-    even = losses / (safe_divide(losses.sum(0).min(), counted.sum()) + 1e-12)
-    losses, even = (
-        _for_dependent_noise(each, experts.variance, counted, correlation)
-        for each in (losses / levels[:, None], even)
-    )
-    if rows.groups is not None:
-        best = residuals[:, losses.sum(0).argmin()] * counted[:, None]
-        effect = _design_effect(best, rows.groups, n)
-        losses, even = losses / effect, even / effect
+    counted, y, weights = rows.counted, rows.held_out.y, rows.precision * rows.counted
+    residuals = experts.mean - y[:, None]
+    squares = sum_last(residuals**2) * weights[:, None]
+    squares = xp.where(allowed, squares, squares[:, -1:])
 
-    table = sum(segment_sum(losses, home, table_size) for home in homes.T)
-    totals = around.total_without_own(table, homes, losses)
-    likelihoods = _likelihoods(totals[:_EM_ROWS], allowed).swapaxes(0, 1)
+    # 1. The losses: in units of the local noise, and in total in units of the overall noise.
+    # A class's variance is 0 in pure regions, and tells nothing of noise.
+    noise = (
+        _local_noise(squares, counted, around, homes) if class_shares is None else 0 * counted + 1
+    )
+    levels, totals = _noise_levels(noise, squares, counted), sum_last(squares.T)
+    losses = squares / levels[:, None], totals / (safe_divide(totals.min(), counted.sum()) + 1e-12)
+    losses = _for_dependent_noise(*losses, experts.variance, counted, correlation)
+    if rows.groups is not None:
+        best = residuals[:, losses[0].sum(0).argmin()] * counted[:, None]
+        effect = _design_effect(best, rows.groups, n)
+        losses = losses[0] / effect, losses[1] / effect
+
+    # 2. The local weights.
+    table = sum(segment_sum(losses[0], home, table_size) for home in homes.T)
+    in_windows = around.total_without_own(table, homes, losses[0])
+    likelihoods = _likelihoods(in_windows[:_EM_ROWS], allowed).swapaxes(0, 1)
     priors = map_each(lambda each: _prior(each, counted[:_EM_ROWS], allowed), likelihoods)
-    votes, weights = (scales / scales.sum()).astype(losses.dtype), rows.precision * counted
-    unshifted = 0 * residuals[0, 0]
-    if class_shares is not None:
-        truth = rows.held_out.y[:_EM_ROWS] + class_shares
+    local = LocalEvidence(table, allowed, priors, (scales / scales.sum()).astype(y.dtype))
+    local_weights = local.weights(in_windows)
+
+    # 3. The overall mixture, and its share.
+    if class_shares is None:
+        overall = _likelihoods(losses[1], allowed)
+        overall = overall / overall.sum()
+        fits = (local_weights[:, None] @ experts.mean)[:, 0], overall @ experts.mean
+        share = 1 - _local_share(*fits, y, weights / levels)
+        offset = _offset(y - (1 - share) * fits[0] - share * fits[1], weights, levels)
+    else:
+        truth = y[:_EM_ROWS] + class_shares
         hits = ((experts.mean[:_EM_ROWS] + class_shares) @ truth[..., None])[..., 0]
         overall = _prior((hits.clip(0) + 0.01) * allowed, weights[:_EM_ROWS], allowed)
-        share = xp.asarray(_STACKED_SHARE, losses.dtype)
-        aggregation = Aggregation(table, allowed, priors, votes, overall, share, unshifted)
-        return aggregation, aggregation.combine(experts, totals)
-
-    overall = _likelihoods(even.sum(0), allowed)
-    aggregation = Aggregation(
-        table, allowed, priors, votes, overall / overall.sum(), 0 * votes[0], unshifted
-    )
-    fits = aggregation.combine(experts, totals).mean, aggregation.overall @ experts.mean
-    share = _local_share(*fits, rows.held_out.y, weights / levels)
-    missed = rows.held_out.y - share * fits[0] - (1 - share) * fits[1]
-    aggregation = aggregation._replace(
-        overall_share=1 - share, offset=_offset(missed, weights, levels)
-    )
-    return aggregation, aggregation.combine(experts, totals)
+        share, offset = xp.asarray(_STACKED_SHARE, y.dtype), 0 * class_shares
+    aggregation = Aggregation(local, overall, share, offset)
+    return aggregation, aggregation.combine(experts, local_weights)
 
 
 def _offset(residuals: Array, weights: Array, levels: Array) -> Float[Array, " k"]:
@@ -230,15 +233,27 @@ def _noise_levels(local: Array, losses: Array, counted: Array) -> Array:
     return level * safe_divide((safe_divide(1, level) @ losses).min(), counted.sum()) + 1e-12
 
 
-def _for_dependent_noise(losses: Array, variances: Array, counted: Array, rho: Array) -> Array:
-    """Adds back the noise that a row shares with its neighbours (Altman, 1990). With ρ = 0, none.
+def _for_dependent_noise(
+    losses: Float[Array, "m C"],
+    totals: Float[Array, " C"],
+    variances: Array,
+    counted: Array,
+    rho: Array,
+) -> tuple[Array, Array]:
+    """Adds back the noise that a row shares with its neighbours (Altman, 1990).
 
     The losses come in units of the best expert's, which has predicted all the noise that it can.
     """
-    shared = (
-        2 * dependence.MARGIN * dependence.covariance_with_fit(rho, variances) * counted[:, None]
-    )
-    return (losses * dependence.interpolation_share(rho) + shared) / dependence.long_run_factor(rho)
+
+    def corrected() -> tuple[Array, Array]:
+        shared = 2 * dependence.MARGIN * dependence.covariance_with_fit(rho, variances)
+        unit, factor = dependence.interpolation_share(rho), dependence.long_run_factor(rho)
+        return (
+            (losses * unit + counted[:, None] * shared) / factor,
+            (totals * unit + counted @ shared) / factor,
+        )
+
+    return cond(rho > 0, corrected, lambda: (losses, totals))
 
 
 def _design_effect(residuals: Array, groups: Array, count: int) -> Array:

@@ -120,8 +120,7 @@ def _with_edges(fitted: Fitted, asked: Asked, with_ranks: bool) -> Forecast:
         lambda some: _inside(fitted, some, with_ranks),
         jax.tree.map(lambda *fields: xp.concatenate(fields), asked, *probes),
         xp.concatenate([xp.ones(m, bool), *[outside] * len(probes)]),
-        # Each traced tile builds the trees again, so many sites call for few tiles.
-        traced_tile=min(m, max(512, m // 8, len(sites.weights) // 8)),
+        traced_tile=m + m // 16,  # which mostly holds the probes too
     )
     means = found.prediction.mean.reshape(1 + len(probes), m, -1)
     at_edge, noise, local_ranks = jax.tree.map(lambda field: field[:m], found)

@@ -45,7 +45,13 @@ _PARTS = {
     each.__name__: each
     for each in (
         *(Fitted, Data, gaps.Gaps, prepare.Scaling, prepare.Target, prepare.Sites),
-        *(prepare.HeldOut, aggregation.Answer, pools.ByMean, quantiles.Distribution),
+        *(
+            prepare.HeldOut,
+            aggregation.Answer,
+            aggregation.LocalEvidence,
+            pools.ByMean,
+            quantiles.Distribution,
+        ),
         *(metric_learning.LinearMap, neighborhoods.Index, aggregation.Aggregation),
         *(adaptive.Adaptive, adaptive.Experts, global_gp.GlobalGP, local_gp.Hyperparameters),
         *(baselines.Global, baselines.Lepski, baselines.Vsm, lepski.Rule),
