@@ -102,8 +102,8 @@ def predict_slope(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Sl
     """The gradient of the regression function, with its standard error.
 
     It is smoothed over the local bandwidth, which `jax.grad` of `predict` is not. Each query costs
-    65 predictions on a curve, and 5 for each column of a table. A category gives a slope
-    for each of its levels' indicators.
+    65 predictions on a curve, and 5 for each column of a table. A category gives a slope for each
+    of its levels' indicators.
 
     Example:
         >>> x = np.linspace(0, 3, 300)
@@ -161,9 +161,10 @@ def predict_or_raise(model: Model, queries: Any) -> Prediction:
     asked, batch = _read(model, queries)
     if 1 < math.prod(batch) <= _ONE_BY_ONE:
         rows = (operator.itemgetter(slice(i, i + 1)) for i in range(len(asked.points)))
-        parts = to_numpy([_run(_predictions, model, jax.tree.map(row, asked), ()) for row in rows])
+        parts = [_run(_predictions, model, jax.tree.map(row, asked), (1,)) for row in rows]
         prediction = jax.tree.map(
-            lambda *a: namespace(*a).stack(a).reshape(batch + a[0].shape), *parts
+            lambda *a: namespace(*a).concatenate(a).reshape(batch + a[0].shape[1:]),
+            *to_numpy(parts),
         )
     else:
         prediction = _run(_predictions, model, asked, batch)
