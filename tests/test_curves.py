@@ -89,6 +89,15 @@ def test_bars_past_an_edge_cover_a_bend():
     assert np.mean(covered, 0).min() >= 0.75 and np.mean(covered) > 0.88
 
 
+def test_bars_at_a_cut_off_cover_a_steep_end():
+    covered = []
+    for seed in range(60):
+        x, y = curve(seed, 250, 0.3, lambda x: np.exp(4 * x - 3))
+        found = jkr.predict(jkr.fit(x, y), [1.0, 1.0])
+        covered.append(abs(found.mean[0] - np.e) < 1.96 * found.stderr[0])
+    assert np.mean(covered) > 0.85
+
+
 def test_a_plane_continues_plainly_and_under_jit():
     X = table(n=250, d=2)[0]
     model, queries = jkr.fit(X, X @ [2, -1]), np.array([[1.3, 0], [0, 0], [-1.2, 1.4], [0.5, 0.5]])

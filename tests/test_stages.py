@@ -30,7 +30,7 @@ CEILINGS = {
     "_em": 16,
     "_fit_scale": 16,
     "_combine": 34,
-    "_finish": 92,
+    "_finish": 105,
 }
 
 

@@ -6,11 +6,15 @@ there give the trend, and the bend that a straight line will miss.
 
 from typing import NamedTuple
 
+import numpy as np
 from jaxtyping import Float
 
 from jkr._core.numerics import Array, namespace, safe_divide, safe_sqrt, stop_gradient
+from jkr._engine.distances import distances_to
+from jkr.metrics import Metric
 
 PROBES = (1.0, 1.7, 3.0)  # in steps; uneven, so that no cycle looks like a line
+_DOUBT_AT_AN_EDGE = 0.35
 _FARTHEST = 1e6  # in ranges; squares must stay finite
 
 
@@ -30,6 +34,20 @@ def clipped(ends: Float[Array, "2 d"], points: Float[Array, "m d"]) -> Float[Arr
     """Unlike `clip`, this keeps the whole gradient at a point on the edge."""
     xp, (low, high) = namespace(ends, points), ends
     return xp.where(points < low, low, xp.where(points > high, high, points))
+
+
+def doubt_beside(metric: Metric, ends: Array, points: Array, h: Array) -> Float[Array, " m"]:
+    """The share by which the standard error grows, within a bandwidth of an edge.
+
+    The experts were judged on rows with neighbours to both sides, and have more bias here. That
+    matters less the more columns there are, since most rows then lie at some edge themselves.
+    """
+    xp, (low, high), points = namespace(points, h), ends, stop_gradient(clipped(ends, points))
+    shares = safe_divide(xp.minimum(points - low, high - points), high - low, 1)
+    inward = (np.arange(len(low)) == shares.argmin(1)[:, None]) * shares * (high - low)
+    distance = distances_to(metric, points, (points + inward)[:, None])[:, 0]
+    depth = xp.maximum(safe_divide(distance, h), 4 * shares.min(1))
+    return _DOUBT_AT_AN_EDGE / len(low) * (1 - depth).clip(0) ** 2
 
 
 def excursion(ends: Float[Array, "2 d"], points: Float[Array, "m d"], sites: Array) -> Excursion:

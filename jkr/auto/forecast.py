@@ -64,7 +64,6 @@ def quantiles(fitted: Fitted, asked: Asked, levels: Array, weights: Array | None
     offsets = target.sd * scale[:, None] * xp.where(xp.isinf(z), 0, z)
     values = target.in_users_units(found.prediction.mean)[:, None] + offsets
     values = values + xp.where(xp.isinf(z), z, 0)
-    values = xp.where(bars.rounds_to_integers(target), xp.floor(values + 0.5), values)
     return xp.where(target.coarseness <= 1, target.within_bounds(values), np.nan)
 
 
@@ -195,6 +194,10 @@ def _finish(
     noise = bars.noise(nearest, answer)
     stderr = bars.stderr(fitted.site_index.sites, nearest, answer, noise)
     points, valid = fitted.ends.ask(asked.points)
+    if _has_edges(fitted):
+        doubt = edges.doubt_beside(fitted.metric, fitted.ends.X, points, answer.bandwidth)
+        # Many rows at the edge itself have judged the experts there.
+        stderr = stderr * (1 + doubt / (bars.rows_at(nearest.validated[:, 0]) / 4).clip(1))[:, None]
     results = mean, stderr, answer.bandwidth, bars.effective_neighbors(answer)
     valid = valid & (nearest.sites[:, 0] != -2)
     mean, stderr, h, neighbors = nan_unless(valid, fitted.ends.checked(results))

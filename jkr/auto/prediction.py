@@ -47,7 +47,7 @@ def predict_quantiles(
     """`(*batch, L, *output)` quantiles of a new observation, at `(L,)` levels between 0 and 1.
 
     They follow the local spread and skew of the leave-one-out residuals, never cross, and keep the
-    bounds of y. Those of counts are integers. A level under 1/(2n + 2) from either end is more than
+    bounds of y. A level under 1/(2n + 2) from either end is more than
     n rows can reach, and gives the bound of y, or an infinity.
 
     Args:
@@ -60,8 +60,8 @@ def predict_quantiles(
 
     Example:
         >>> rng = np.random.default_rng(0)
-        >>> model = jkr.fit(rng.uniform(size=2000), rng.poisson(1.0, 2000))
-        >>> jkr.predict_quantiles(model, 0.5, [0.1, 0.5, 0.85])
+        >>> model = jkr.fit(rng.uniform(size=2000), rng.exponential(size=2000))
+        >>> jkr.predict_quantiles(model, 0.5, [0.1, 0.6, 0.87]).round()
         Array([0., 1., 2.], dtype=float32)
     """
     if _checked(model).classes is not None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jkr._boundary import precision
 from jkr._core.numerics import Array, cummax, namespace, safe_divide, segment_sum, take
@@ -40,7 +40,6 @@ class Target(NamedTuple):
     sd: Float[Array, " k"]
     coarseness: Float[Array, ""]  # the spacing of floats at that level, over the sd
     bounds: Float[Array, "2 k"]  # that y cannot pass, in the user's units; infinite if it has none
-    is_integer: Bool[Array, " k"]
 
     def in_users_units(self, y: Array) -> Array:
         return self.mean + self.sd * y + self.level
@@ -123,8 +122,8 @@ def standardize(
     y = safe_divide(data.y - mean, sd).clip(-_WILDEST_Y, _WILDEST_Y).astype(data.y.dtype)
     standard = dataclasses.replace(data, X=scaled(scaling, data.X), y=y, level=0 * data.level)
     sites, rows = _merge(standard, is_inlier)
-    bounds, is_integer = _bounds(data, rows.held_out.site), _is_integer(data)
-    target = Target(data.level, mean, sd, precision.of_y(inlying), bounds, is_integer)
+    bounds = _bounds(data, rows.held_out.site)
+    target = Target(data.level, mean, sd, precision.of_y(inlying), bounds)
     return standard, target, sites, rows
 
 
@@ -164,11 +163,6 @@ def _bounds(data: Data, site: Int[Array, " n"]) -> Float[Array, "2 k"]:
     sites = (segment_sum(at_extreme, site, len(site)) > 0).sum(0)
     piles_up = (sites >= _FEWEST_AT_A_BOUND) & (at_extreme.sum(0) >= data.size / 50)
     return xp.where(piles_up, extremes + data.level, xp.stack([lower, upper]))
-
-
-def _is_integer(data: Data) -> Bool[Array, " k"]:
-    y = data.y + data.level
-    return ((y % 1 == 0) & (abs(y) < 2**16)).all(0)
 
 
 def _merge(data: Data, is_inlier: Array) -> tuple[Sites, Rows]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jkr import _dependence as dependence
 from jkr._core.numerics import (
@@ -94,10 +94,6 @@ class Uncertainty(NamedTuple):
 
     def rows_at(self, sites: Int[Array, " m"]) -> Float[Array, " m"]:
         return take(self.residuals[:, 0], sites)
-
-    def rounds_to_integers(self, target: Target) -> Bool[Array, " k"]:
-        """Counts do. Integers that an exact function merely passes through do not."""
-        return target.is_integer & (target.sd * _overall_size(self.residuals) > 0.1)
 
 
 @stage
