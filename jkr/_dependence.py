@@ -15,7 +15,7 @@ from jkr._core.numerics import Array, namespace, safe_divide, sum_last, take
 from jkr._engine.data import Data
 
 _WIDTH, _MOST_WINDOWS = 24, 512
-_STRIDES = (1, 3, 9, 27)  # windows of every s-th row see ρˢ, and so resolve a high ρ
+_STRIDES = (1, 3, 5, 11, 23)  # windows of every s-th row see ρˢ, and so resolve a high ρ
 _LOUD = 3.5  # times the lower quartile of the windows' energies
 _GRID = np.linspace(0, 0.999, 41)
 _HIGHEST = 0.98
@@ -52,8 +52,10 @@ def correlation(data: Data, present: Bool[Array, " n"]) -> Float[Array, ""]:
     series = take(data.X[:, 0], order), take(y, order), present.sum()
     (short,), (main, *sparse) = _read(*series, _WIDTH // 2, (1,)), _read(*series, _WIDTH, _STRIDES)
 
-    # Passing over loud windows lowers r a little in the short ones, which no number of rows cures.
-    short = short._replace(error=xp.hypot(short.error, 0.03))
+    # Passing over loud windows lowers r a little, which no number of rows cures.
+    short, *blurred = (
+        each._replace(error=xp.hypot(each.error, 0.035)) for each in (short, *sparse)
+    )
 
     # Signal that is left in a window can only raise r, and far more in a longer one.
     holds_signal = short.excess(main.rho()) < -2
@@ -62,8 +64,9 @@ def correlation(data: Data, present: Bool[Array, " n"]) -> Float[Array, ""]:
     # Noise is as loud everywhere, so the more windows are passed over, the more evidence it takes.
     evidence = xp.where(holds_signal, short.excess(0), main.excess(0))
     evidence = evidence - 8 * (0.85 - main.quiet_share).clip(0)
-    # No AR(1) process is as smooth as a season, or swings back as a short cycle does.
-    is_cycle = (main.excess(1) > 1.8) | (short.excess(1) > 3) | (sparse[0].excess(0) < -2.8)
+    # No AR(1) process is as smooth as a season, or swings back as a cycle does.
+    is_cycle = (main.excess(1) > 1.8) | (short.excess(1) > 3)
+    is_cycle |= xp.stack([each.excess(0) for each in blurred]).min() < -3.5
     rho = xp.stack(bounds).min().clip(0, _HIGHEST)
     can_tell = _is_a_series(series[0], series[2])
     return (rho * (evidence - 1.5).clip(0, 1) * (can_tell & ~is_cycle)).astype(y.dtype)
@@ -80,6 +83,7 @@ def _read(x: Array, y: Array, count: Array, width: int, strides: tuple[int, ...]
     """From the first `count` rows, which are sorted. Windows overlap."""
     xp, windows = namespace(x, y), np.arange(min(_MOST_WINDOWS, len(x) // 4 + 1))
     starts = (windows * xp.maximum(4, count / _MOST_WINDOWS)).astype(np.int32)
+    starts = starts + (windows // 4 % 4).astype(np.int32)  # or a stride may skip most of the rows
     places = starts[:, None] + np.outer(strides, np.arange(width))[:, None].astype(np.int32)
     rows = places.clip(0, len(x) - 1)
     residuals = _less_a_quadratic(take(x, rows), xp.moveaxis(take(y, rows), -1, 0))

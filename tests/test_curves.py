@@ -43,6 +43,13 @@ def test_rough_signals_and_seasons_are_not_taken_for_dependent_noise(rng):
         assert model.noise_correlation < 0.2 and rms(mean(model, TIMES) - truth) < 0.1
 
 
+@pytest.mark.parametrize("period", [7, 12, 24])
+def test_a_season_as_faint_as_the_noise_is_followed(rng, period):
+    season = 1.4 * np.sin(2 * np.pi * np.arange(1000) / period)
+    model = jkr.fit(TIMES, season + rng.normal(size=1000))
+    assert model.noise_correlation == 0 and rms(mean(model, TIMES) - season) < 0.8
+
+
 def test_the_covariances_of_a_plain_mean():
     rho, lags = np.float32(0.7), np.arange(24)
     covariance = rho ** abs(lags[:, None] - lags)
