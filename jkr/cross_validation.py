@@ -166,9 +166,8 @@ def search(
 
 def optimism(data: Data, rows: HeldOutRows, kernel: Kernel, degree: int, masses: Array) -> Array:
     """`(m, H)` factors on the held-out errors. Under independent noise they are 1."""
-    counts = data.as_counts(kernel, masses) / (
-        1.7 if degree == 2 else 1
-    )  # a parabola weighs the centre more
+    # A parabola weighs its centre more, as a narrower kernel would.
+    counts = data.as_counts(kernel, masses) / (1.7 if degree == 2 else 1)
     return jnp.where(rows.correlation > 0, dependence.optimism(rows.correlation, counts), 1)
 
 
