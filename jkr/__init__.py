@@ -7,6 +7,7 @@ from jkr import kernels, metrics, rules, vsm
 from jkr.auto.api import fit, fit_classifier
 from jkr.auto.model import Model, Prediction, Slope
 from jkr.auto.prediction import (
+    encode,
     feature_importance,
     loo_predict,
     predict,
@@ -41,6 +42,7 @@ __all__ = [
     "admissible_bandwidths",
     "ball_mass",
     "cv_bandwidth",
+    "encode",
     "feature_importance",
     "fit",
     "fit_classifier",

@@ -72,7 +72,7 @@ def cv_bandwidth(
         0.25
     """
     data = inputs.rows(X, y, metric, weights, groups)
-    grid = None if bandwidths is None else inputs.grid(bandwidths, "bandwidths")
+    grid = None if bandwidths is None else inputs.grid(bandwidths, "bandwidths", data)
     degree = inputs.degree(degree, data.metric)
     h, coarseness = _cv_bandwidth(padding.rows(data), grid, as_kernel(kernel), degree=degree)
     precision.refuse_if_lost(coarseness)

@@ -28,6 +28,7 @@ from jax.typing import ArrayLike
 from jkr._core.arrays import numeric, require
 from jkr._core.compiling import as_pytree, compiled, own_settings, pytree
 from jkr._core.numerics import namespace, safe_divide, safe_sqrt
+from jkr._core.times import in_seconds
 from jkr._core.wild import inliers
 
 __all__ = [
@@ -57,6 +58,7 @@ class Metric:
     monotone: ClassVar[bool] = False  # in one column ρ grows with |a − b|, so columns have ends
     total: ClassVar[bool] = True  # finite points never give NaN
     discrete: ClassVar[bool] = False  # integers stay integers, and rounding is not judged
+    has_coordinates: ClassVar[bool] = False
 
     @property
     def indexed(self) -> bool:
@@ -80,6 +82,10 @@ class Metric:
         """The coordinates of b as seen from a."""
         return b - a
 
+    def coordinates(self, points: Array) -> Array:
+        """Places `(m, d)` points in a Euclidean space, where short distances are the metric's."""
+        raise NotImplementedError
+
     def slope(self, coefficients: Array) -> Array:
         """Turns a slope per offset into a slope per column."""
         return coefficients
@@ -95,11 +101,14 @@ class Metric:
 class Embedded(Metric):
     """A metric that is Euclidean after a linear map, so that a matmul can give its distances."""
 
-    shift_invariant = monotone = True
+    shift_invariant = monotone = has_coordinates = True
 
     def embed(self, points: Array) -> Array:
         """Applies the map to the last axis."""
         return points
+
+    def coordinates(self, points: Array) -> Array:
+        return self.embed(points)
 
     def offsets(self, a: Array, b: Array) -> Array:
         return self.embed(b - a)
@@ -205,7 +214,7 @@ class Chebyshev(Metric):
 @pytree
 class Periodic(Metric):
     periods: Array  # 0 where a column has none
-    shift_invariant = True
+    shift_invariant = has_coordinates = True
 
     def squared(self, a: Array, b: Array) -> Array:
         periods = jnp.broadcast_to(self.periods, a.shape)
@@ -214,6 +223,12 @@ class Periodic(Metric):
     def offsets(self, a: Array, b: Array) -> Array:
         return _wrap(b - a, self.periods)
 
+    def coordinates(self, points: Array) -> Array:
+        xp, radii = namespace(points, self.periods), self.periods / (2 * np.pi)
+        angles = safe_divide(points, radii)
+        along = xp.where(radii > 0, radii * xp.sin(angles), points)
+        return xp.hstack([along, radii * xp.cos(angles)])
+
     def columns(self) -> int | None:
         return self.periods.size if self.periods.ndim else None
 
@@ -221,6 +236,7 @@ class Periodic(Metric):
 @pytree
 class Haversine(Metric):
     total = False
+    has_coordinates = True
 
     def distance(self, a: Array, b: Array) -> Array:
         east, north, up = self._frame(a, b)
@@ -234,6 +250,11 @@ class Haversine(Metric):
         return (
             EARTH_RADIUS_KM * safe_divide(jnp.arctan2(sine, up), sine, 1) * jnp.stack([east, north])
         )
+
+    def coordinates(self, points: Array) -> Array:
+        xp = namespace(points)
+        (north, east), (flat, ahead) = xp.sin(xp.radians(points.T)), xp.cos(xp.radians(points.T))
+        return EARTH_RADIUS_KM * xp.stack([flat * ahead, flat * east, north], 1)
 
     @staticmethod
     def _frame(a: Array, b: Array) -> tuple[Array, Array, Array]:
@@ -384,11 +405,13 @@ def linear(A: ArrayLike) -> Metric:
 def periodic(periods: ArrayLike) -> Metric:
     """Euclidean on wrapped differences. Give `inf` for a column that has no period.
 
+    The period of a column of times may be a duration.
+
     Example:
         >>> float(jkr.metrics.periodic(24)(23, 1))
         2.0
     """
-    array = numeric(periods, "periods")
+    array = numeric(in_seconds(periods, "periods"), "periods")
     require(array > 0, array, "periods", "must be positive")
     where = namespace(array).where
     wrapped = where(array == np.inf, 0, where(array > 0, array, np.nan))

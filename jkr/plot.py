@@ -13,8 +13,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from mpl_toolkits.axes_grid1 import make_axes_locatable
 
 from jkr import lepski
-from jkr._boundary.inputs import by_name
-from jkr._boundary.tables import split_table
+from jkr._boundary.columns import by_name, split
 from jkr._core.arrays import column_names
 from jkr.auto.model import Model
 from jkr.auto.prediction import feature_importance, predict, predict_interval, predict_quantiles
@@ -173,14 +172,14 @@ def importance(
     """`jkr.feature_importance` as bars, the largest on top.
 
     Args:
-        model: one with a learned metric.
+        model: from `jkr.fit` or `jkr.fit_classifier`.
         names: of the columns. By default those of the table that it was fitted on, or numbers.
         most: how many columns to show.
         ax: where to draw.
     """
     shares = np.asarray(feature_importance(model))
     if names is None:
-        names = model.description.schema.names or _names(None, "column", len(shares))
+        names = model.columns or _names(None, "column", len(shares))
     if len(names) != len(shares):
         raise ValueError(f"names must name the {len(shares)} columns; got {len(names)}")
     shown = np.argsort(-shares, kind="stable")[:most][::-1]
@@ -188,7 +187,7 @@ def importance(
     ax = _axes(ax)
     ax.barh(range(len(shown)), shares[shown], color=_BLUE)
     ax.set_yticks(range(len(shown)), [str(list(names)[i]) for i in shown], **_VERBATIM)
-    ax.set(xlabel="share of the learned metric", ylabel="column")
+    ax.set(xlabel="importance", ylabel="column")
     return ax
 
 
@@ -227,7 +226,7 @@ def _as_queries(model: Model, columns: list[np.ndarray]) -> np.ndarray:
 
 def _columns(model: Model, X: Any, count: int) -> tuple[list[np.ndarray], list[str]]:
     X = by_name(X, model.description.schema.names)
-    columns = [values for values, _ in split_table(X, always=True)[1] or []]
+    columns = [each.array for each in split(X, always=True) or []]
     if len(columns) != count or any(each.dtype.kind not in "biufMm" for each in columns):
         found = [each.dtype.name for each in columns]
         raise ValueError(f"X must have {count} column(s) of numbers or datetime64; got {found}")

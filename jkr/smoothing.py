@@ -104,7 +104,7 @@ def local_fit(
         Array(2., dtype=float32)
     """
     data, asked = inputs.rows_and_queries(X, y, queries, metric, weights, groups)
-    h, degree = inputs.bandwidth(h, asked), inputs.degree(degree, data.metric)
+    h, degree = inputs.bandwidth(h, data, asked), inputs.degree(degree, data.metric)
     return answer(_local_fit, data, asked, h, as_kernel(kernel), data.weights.max(), degree=degree)
 
 
@@ -126,7 +126,7 @@ def kernel_path(
         Array([0., 1., 3.], dtype=float32)
     """
     data, asked = inputs.rows_and_queries(X, y, queries, metric, weights)
-    grid, degree = inputs.grid(bandwidths, "bandwidths"), inputs.degree(degree, data.metric)
+    grid, degree = inputs.grid(bandwidths, "bandwidths", data), inputs.degree(degree, data.metric)
     return answer(_kernel_path, data, asked, grid, as_kernel(kernel), degree=degree)
 
 
@@ -145,7 +145,7 @@ def ball_mass(
         Array([0.25, 0.5 , 1.  ], dtype=float32)
     """
     data, asked = inputs.rows_and_queries(X, None, queries, metric, weights)
-    return answer(_ball_mass, data, asked, inputs.grid(radii, "radii", or_zero=True))
+    return answer(_ball_mass, data, asked, inputs.grid(radii, "radii", data, or_zero=True))
 
 
 def smoother_weights(
@@ -209,7 +209,7 @@ def _one_field(
     leave_out: bool = False,
     mesh: Mesh | None = None,
 ) -> Array:
-    h, degree = inputs.bandwidth(h, asked), inputs.degree(degree, data.metric)
+    h, degree = inputs.bandwidth(h, data, asked), inputs.degree(degree, data.metric)
     static: dict[str, Any] = {"degree": degree, "field": field, "leave_out": leave_out}
     return answer(_field, data, asked, h, as_kernel(kernel), mesh=mesh, **static)
 

@@ -1,13 +1,15 @@
 """Checks training rows and queries against each other, and converts them, once, on entry."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jkr._boundary import columns, tables
 from jkr._boundary.padding import Batch, grown
+from jkr._core import times
 from jkr._core.arrays import column_names, count, numeric, positive, require, to_float, with_gaps
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import is_traced, namespace
@@ -25,9 +27,10 @@ def rows(
     y_name: str = "y",
 ) -> Data:
     """Training rows for a function that takes no queries."""
-    return _rows(
-        numeric(X, "X"), column_names(X), y, as_metric(metric), weights, groups, y_name, centre=True
-    )
+    metric, names = as_metric(metric), (column_names(X), y_name, column_names(y))
+    points, described = _points(X, weights, metric)
+    data = from_numbers(points, y, metric, weights, groups, names)
+    return data if described is None else dataclasses.replace(data, has_times=True)
 
 
 def rows_and_queries(
@@ -40,15 +43,50 @@ def rows_and_queries(
     y_name: str = "y",
 ) -> tuple[Data, Batch]:
     """Training rows and queries, in one dtype and about one origin. Concrete queries are padded."""
-    names, metric = column_names(X), as_metric(metric)
-    points, asked = numeric(X, "X"), numeric(by_name(queries, names), "queries")
+    metric, names = as_metric(metric), (column_names(X), y_name, column_names(y))
+    (points, described), queries = _points(X, weights, metric), columns.by_name(queries, names[0])
+    if described is None:
+        asked = numeric(queries, "queries")
+    else:
+        asked = _like_the_times(queries, described, points.shape[1:])
     if metric.discrete and asked.dtype.kind == "f" and points.dtype.kind != "f":
         points = points.astype(float)
     # Centring rounded queries would hide how coarse they are.
-    data = _rows(points, names, y, metric, weights, groups, y_name, centre=is_exact(asked))
+    data = from_numbers(points, y, metric, weights, groups, names, centre=is_exact(asked))
+    data = data if described is None else dataclasses.replace(data, has_times=True)
     shape = batch_shape(asked.shape, data.point, len(data.X))
     batch = Batch(about_the_origin(data, asked.reshape(math.prod(shape), *data.X.shape[1:])), shape)
     return data, batch if is_traced(batch.points, *jax.tree.leaves(data)) else batch.padded()
+
+
+def _points(X: Any, weights: Any, metric: Metric) -> tuple[Any, tuple[tables.Column, ...] | None]:
+    """X as numbers; and if it holds times, how its columns were read."""
+    raw = columns.split(X)
+    if raw is None or not any(each.kind in times.KINDS for each in raw):
+        return numeric(X, "X"), None
+    raw = [columns.from_array(each.array) if each.kind == "category" else each for each in raw]
+    names, shape = column_names(X), (len(raw[0].array), len(raw))
+    weights = row_weights(weights, shape)
+    counted = np.ones(shape[0], bool) if is_traced(weights) else weights > 0
+    described = tables.describe(raw, names, counted, metric.shift_invariant)
+    for name, column in zip(names or range(len(raw)), described):
+        if column.is_categorical:
+            raise TypeError(f"column {name!r} of X holds text; encode it as numbers, or use jkr.fit")
+    points = tables.encode(raw, described, names, counted)
+    return points[:, 0] if names is None and np.ndim(X) == 1 else points, described
+
+
+def _like_the_times(queries: Any, described: tuple[tables.Column, ...], point: Any) -> Any:
+    """Queries in the columns of an X that holds times, in the shape that they came in."""
+    if is_traced(*jax.tree.leaves(queries)[:1]):
+        raise TypeError("X holds times, which traced queries cannot; give both as numbers")
+    names = column_names(queries)
+    shape = (len(queries), len(names)) if names else np.shape(queries)
+    if len(shape) != 1 + len(point) and not names:
+        batch_shape(shape, point, "n")
+        queries = np.ma.asanyarray(queries).reshape(-1, len(described))
+    raw = columns.split(queries, always=True) or []
+    return tables.encode(raw, described, names).reshape(shape)
 
 
 def about_the_origin(data: Data, queries: Any) -> Any:
@@ -61,26 +99,10 @@ def about_the_origin(data: Data, queries: Any) -> Any:
         return to_float(queries) - head - tail
 
 
-def by_name(queries: Any, names: Sequence[Any] | None) -> Any:
-    """A table's columns, or the entries of a pandas row, in the order of the `names` of X."""
-    if names is None:
-        return queries
-    present = column_names(queries)
-    is_series = present is None and hasattr(queries, "to_frame")
-    if is_series and len(names) > 1 and set(getattr(queries, "index", ())) & set(names):
-        return by_name(queries.to_frame().T.infer_objects(), names).iloc[0]
-    if present is None or present == list(names):
-        return queries
-    for name in names:
-        if name not in present:
-            raise ValueError(f"queries lack the column {name!r} of X; they have {present}")
-    is_arrow = hasattr(type(queries), "column_names")
-    return queries.select(list(names)) if is_arrow else queries[list(names)]
-
-
-def bandwidth(h: Any, queries: Batch) -> Any:
+def bandwidth(h: Any, data: Data, queries: Batch) -> Any:
     """One bandwidth for each of the flat queries."""
-    array, batch, m = positive(h, "h"), queries.shape, len(queries.points)
+    array = positive(times.in_seconds(h, "h", data.has_times), "h")
+    batch, m = queries.shape, len(queries.points)
     if array.shape not in ((), (1,), batch, (*batch, 1)):
         raise ValueError(
             f"h must be a scalar or have the queries' batch shape {batch}; got {array.shape}. "
@@ -89,9 +111,9 @@ def bandwidth(h: Any, queries: Batch) -> Any:
     return array.ravel().repeat(m) if array.size == 1 else grown(array.ravel(), m)
 
 
-def grid(values: Any, name: str, *, or_zero: bool = False) -> Any:
+def grid(values: Any, name: str, data: Data, *, or_zero: bool = False) -> Any:
     """Several bandwidths or radii, in any order."""
-    array = positive(values, name, or_zero=or_zero)
+    array = positive(times.in_seconds(values, name, data.has_times), name, or_zero=or_zero)
     if array.ndim != 1 or array.size == 0:
         raise ValueError(f"{name} must have shape (H,), with H at least 1; got {array.shape}")
     return array
@@ -106,28 +128,32 @@ def degree(value: Any, metric: Metric) -> int:
     return int(value)
 
 
-def _rows(
+def outputs(y: Any, name: str, shape: tuple[int, ...]) -> Any:
+    """y as numbers, for an X of this shape."""
+    if not shape or 0 in shape:
+        raise ValueError(f"X must have at least one row and one column; got shape {shape}")
+    array = np.zeros((shape[0], 0)) if y is None else numeric(y, name)
+    if array.shape[:1] != shape[:1]:
+        raise ValueError(f"X and {name} must have as many rows; got shapes {shape} and {array.shape}")
+    return array
+
+
+def from_numbers(
     X: Any,
-    names: Any,
     y: Any,
     metric: Metric,
     weights: Any,
     groups: Any,
-    y_name: str,
+    called: tuple[Any, str, Any] = (None, "y", None),
     *,
-    centre: bool,
+    centre: bool = True,
 ) -> Data:
-    if X.ndim == 0 or X.size == 0:
-        raise ValueError(f"X must have at least one row and one column; got shape {X.shape}")
-    n, point = len(X), X.shape[1:]
-    outputs = np.zeros((n, 0)) if y is None else numeric(y, y_name)
-    if outputs.shape[:1] != (n,):
-        raise ValueError(
-            f"X and {y_name} must have as many rows; got shapes {X.shape} and {outputs.shape}"
-        )
+    """`called` is for errors: the names of the columns of X, of y, and of its columns."""
+    names, y_name, y_names = called
+    y, n, point = outputs(y, y_name, X.shape), len(X), X.shape[1:]
     if metric.columns() not in (None, math.prod(point)):
         raise ValueError(f"metric is for {metric.columns()} columns, but X has shape {X.shape}")
-    weights = _weights(weights, X.shape)
+    weights = row_weights(weights, X.shape)
     points = X if isinstance(metric, Custom) else X.reshape(n, -1)
     if metric.discrete and X.dtype.kind != "f":
         points, origin = _codes(points, "X"), to_float(np.zeros((2, 1)))
@@ -135,8 +161,7 @@ def _rows(
         points, origin = _floats(points, weights, "X", names, centre and metric.shift_invariant)
     if not is_traced(points, weights) and not metric.total:
         metric.check(np.where((weights > 0).reshape(n, *[1] * (points.ndim - 1)), points, 1), "X")
-    outputs, output = outputs.reshape(n, outputs.size // n), outputs.shape[1:]
-    values, (level, tail) = _floats(outputs, weights, y_name, column_names(y), True)
+    values, (level, tail) = _floats(y.reshape(n, y.size // n), weights, y_name, y_names, True)
     return Data(
         X=points,
         y=values,
@@ -146,7 +171,7 @@ def _rows(
         origin=origin,
         level=level + tail,
         point=point,
-        output=output,
+        output=y.shape[1:],
     )
 
 
@@ -223,7 +248,7 @@ def _one_per_row(array: Any, name: str, shape: tuple[int, ...]) -> Any:
     return array.ravel()
 
 
-def _weights(weights: Any, shape: tuple[int, ...]) -> Any:
+def row_weights(weights: Any, shape: tuple[int, ...]) -> Any:
     if weights is None:
         return to_float(np.ones(shape[0]))
     array = _one_per_row(positive(weights, "weights", or_zero=True), "weights", shape)

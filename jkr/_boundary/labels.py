@@ -8,11 +8,12 @@ from jkr._core.arrays import count, numeric, require, with_gaps
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import is_traced, namespace
 
-MOST_VALUES = 2**23  # rows × outputs; each is held for some 80 candidates
+MOST_VALUES = 2**25  # rows × outputs
 
 
 @own_settings()
 def encode(labels: Any, num_classes: int | None, weights: Any) -> tuple[Any, np.ndarray]:
+    """A missing label gives a row of NaN."""
     if num_classes is None and is_traced(labels):
         raise TypeError("under jit, labels must be integer codes, and num_classes must be given")
     values, gaps = (
@@ -23,8 +24,8 @@ def encode(labels: Any, num_classes: int | None, weights: Any) -> tuple[Any, np.
     values = values.ravel()
     known = weights is not None and not is_traced(weights) and np.size(weights) == len(values)
     absent = np.ravel(weights) == 0 if known else np.zeros(len(values), bool)
-    if num_classes is None or not is_traced(weights):
-        require(~gaps.ravel() | absent, values, "labels", "must have no missing value")
+    absent |= gaps.ravel()
+    require(not absent.all(), 0, "labels", "must have a row that is not missing, nor of weight 0")
     if num_classes is not None:
         classes = np.arange(count(num_classes, "num_classes"))
         one_hot = numeric(values, "labels")[:, None] == classes
@@ -48,4 +49,5 @@ def encode(labels: Any, num_classes: int | None, weights: Any) -> tuple[Any, np.
         )
     one_hot = np.zeros((len(values), len(classes)), np.float32)
     one_hot[np.flatnonzero(~absent), codes] = 1
+    one_hot[gaps.ravel()] = np.nan
     return one_hot, classes

@@ -54,10 +54,8 @@ def rows(data: Data, small: tuple[int, ...] = _ROWS, per_octave: int = 8) -> Dat
     size = padded_size(n, small, per_octave)
     if size > small[-1]:  # columns that lie a multiple of 4 kB apart would fight over the cache
         size += 16
-    X, y, weights = (grown(each, size) for each in (data.X, data.y, data.weights))
-    weights = weights * (np.arange(size) < n)
-    groups = None if data.groups is None else grown(data.groups, size)
-    return dataclasses.replace(data, X=X, y=y, weights=weights, groups=groups)
+    data = data.map_rows(lambda each: grown(each, size))
+    return dataclasses.replace(data, weights=data.weights * (np.arange(size) < n))
 
 
 def edited(edit: Callable[[Any], Any], results: T) -> T:

@@ -1,278 +1,188 @@
-"""Turns the user's table into numeric columns, and queries into the same ones. Host only."""
+"""Encodes the columns of a table as numbers, and those of its queries alike. Host only.
 
+A time becomes seconds, a gap NaN, and a category an indicator for each level. Of many levels only
+the common ones have indicators, and a last number, the code, says which level it is.
+"""
+
+import collections
 import dataclasses
-import datetime
+import re
 from typing import Any, NamedTuple
 
-import jax
-import narwhals as nw
 import numpy as np
 
-from jkr._boundary.inputs import by_name
-from jkr._core.arrays import column_names, missing, numeric, require
-from jkr._core.compiling import own_settings
-from jkr._core.numerics import is_traced, namespace
+from jkr._boundary.columns import Values, from_array
+from jkr._core import times
 
-MOST_LEVELS = 100
-_TIMES = ("time with no zone", "time with a zone", "duration")
+MOST_INDICATORS = 100
+_FEWEST_IDS = 12  # distinct values; fewer are levels, even if each is seen once
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_CLOCK = r"\d\d?:\d\d(:\d\d(\.\d+)?)? ?([ap]m|z|utc|[+-]\d\d:?\d\d)?"
+_DATE = (
+    r"\d{4}[-/](0?[1-9]|1[0-2])([-/]\d\d?)?|\d\d?[-/.]\d\d?[-/.](\d\d){1,2}"
+    rf"|(\d\d?[- ])?{_MONTH}[- ](\d\d?,? )?(\d\d){{1,2}}"
+)
+_NUMBER = r"[+-]?[$€£]?[+-]?(\d+([, .]\d{3})*([.,]\d*)?|\.\d+)(e[+-]?\d+)? ?%?"
+_NUMBER_OR_DATE = re.compile(rf"\s*({_NUMBER}|({_DATE})([t ]{_CLOCK})?|{_CLOCK})\s*", re.IGNORECASE)
 
 
 class Column(NamedTuple):
-    kind: str  # "number", "category" (an indicator for each level), or one of _TIMES (in seconds)
-    levels: tuple[Any, ...] = ()
+    kind: str  # "number", one of `times.KINDS`, "category", or "id": a category mostly seen once
+    levels: tuple[Any, ...] = ()  # None among them is the gap
     origin: int = 0  # taken off before a float can round the last digits away
+    common: int | None = None  # if it has a code: how many levels, the first, have indicators
 
+    @property
+    def is_categorical(self) -> bool:
+        return self.kind in ("category", "id")
 
-class Values(NamedTuple):
-    """One column as it came."""
-
-    array: np.ndarray
-    kind: str  # as in `Column`; or "text", or "mixed"
+    @property
+    def width(self) -> int:
+        return (len(self.levels) or 1) if self.common is None else self.common + 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """How X was read."""
+    """How X was read. Its points are the encoded columns, then an indicator of each one's gaps."""
 
     names: tuple[Any, ...] | None  # a DataFrame's
     columns: tuple[Column, ...] | None  # None if all are numbers already
-    point: tuple[int, ...] = ()
-    varying: tuple[int, ...] | None = None  # the encoded columns in use; None for all
+    point: tuple[int, ...] = ()  # the shape of an encoded row
+    varying: tuple[int, ...] | None = None  # the columns of the points in use; None for all
+    gapped: tuple[int, ...] = ()  # the encoded columns that had gaps
+    answers_gaps: bool = False  # in a query, wherever they are
+
+    @property
+    def width(self) -> int:
+        return int(np.prod(self.point))
+
+    @property
+    def has_times(self) -> bool:
+        return any(column.kind.startswith(("time", "duration")) for column in self.columns or ())
+
+    def spans(self) -> list[tuple[Column, int, int]]:
+        """Each category, with the start and the end of its encoded columns."""
+        ends = np.cumsum([column.width for column in self.columns or ()], dtype=int).tolist()
+        pairs = zip(self.columns or (), ends)
+        return [(each, end - each.width, end) for each, end in pairs if each.is_categorical]
 
     def owners(self) -> np.ndarray:
-        """The user's column behind each encoded one."""
-        if self.columns is None:
-            return np.arange(np.prod(self.point, dtype=int))
-        return np.repeat(np.arange(len(self.columns)), [len(c.levels) or 1 for c in self.columns])
-
-    def with_constant_columns(self, values: Any) -> Any:
-        """Widens the last axis from the columns in use to all the encoded ones, with zeros."""
-        if self.varying is None:
-            return values
-        xp, places = namespace(values), np.full(len(self.owners()), -1)
-        places[list(self.varying)] = range(len(self.varying))
-        return xp.concatenate([values, 0 * values[..., :1]], -1)[..., places]
-
-    def origins(self) -> np.ndarray | float:
-        """What was taken off each encoded column in use."""
-        if self.columns is None:
-            return 0.0
-        origins = np.array([column.origin for column in self.columns], float)[self.owners()]
-        return origins if self.varying is None else origins[list(self.varying)]
+        """The user's column behind each column of the points."""
+        widths = [each.width for each in self.columns] if self.columns else [1] * self.width
+        encoded = np.arange(len(widths), dtype=np.int32).repeat(widths)
+        return np.append(encoded, encoded[list(self.gapped)])
 
 
-def read(X: Any, weights: Any, centre: bool) -> tuple[Any, Schema]:
-    """X as numbers, which may be shifted if `centre`. Rows of weight 0 may hold anything."""
-    names, raw = split_table(X)
-    if raw is None:
-        array = numeric(X, "X")
-        return array, Schema(None, None, array.shape[1:])
-    if not raw:
-        raise ValueError("X must have at least one column")
-    counted = np.ones(len(raw[0][0]), bool)
-    if weights is not None and not is_traced(weights) and np.size(weights) == len(counted):
-        counted = np.ravel(weights) != 0
-    labels = range(len(raw)) if names is None else names
-    columns = tuple(_describe(each, counted, name, centre) for each, name in zip(raw, labels))
-    array = _encode(raw, columns, labels, "X", counted)[0]
-    plain = all(column == Column("number") for column in columns)
-    return array, Schema(names, None if plain else columns, array.shape[1:])
+def describe(raw: list[Values], names: Any, counted: np.ndarray, centre: bool) -> tuple[Column, ...]:
+    """From the `counted` rows; the others may hold anything. Numbers may move if `centre`."""
+    raw = [_among(each, counted) for each in raw]
+    faults = [
+        f"column {name!r} {fault}"
+        for name, each in zip(names or range(len(raw)), raw)
+        if (fault := _fault(each))
+    ]
+    if faults:
+        raise TypeError("X cannot be read: " + "; ".join(faults))
+    return tuple(_describe(each, centre) for each in raw)
 
 
-def read_queries(queries: Any, schema: Schema) -> tuple[Any, Any]:
-    """Queries as numbers, and whether each holds a category that X lacked."""
-    queries = by_name(queries, schema.names)
-    if len(schema.names or ()) > 1 and hasattr(queries, "infer_objects") and queries.ndim == 1:
-        queries = queries.to_frame().T.infer_objects()  # one row of a pandas table
-    names, raw = split_table(queries, always=schema.columns is not None)
-    if raw is None:
-        array = numeric(queries, "queries")
-        if schema.columns is None:
-            return array, False
-        with own_settings():  # traced queries, whose times are in seconds
-            return array - np.array([each.origin for each in schema.columns], float)[
-                schema.owners()
-            ], False
-    columns = schema.columns or (Column("number"),) * len(schema.owners())
-    if len(raw) != len(columns):
-        raise ValueError(f"queries must have the {len(columns)} columns of X; got {len(raw)}")
-    # As in any array of queries, a NaN among numbers concerns that query alone.
-    counted = np.zeros(len(raw[0].array), bool)
-    return _encode(raw, columns, names or range(len(raw)), "queries", counted)
+def _among(values: Values, rows: np.ndarray) -> Values:
+    if rows.all():
+        return values
+    if values.array.dtype == object and values.kind not in ("text", "category"):
+        return from_array(values.array[rows])
+    return Values(values.array[rows], values.kind, values.gaps[rows])
 
 
-def split_table(
-    table: Any, always: bool = False
-) -> tuple[tuple[Any, ...] | None, list[Values] | None]:
-    """The names, and the columns; or None for those of an array of numbers, unless `always`."""
-    if isinstance(table, np.ndarray) and table.dtype.kind == "f" and not always:
-        return None, None  # asking narwhals would take a tenth of a prediction's time
-    frame = nw.from_native(table, eager_only=True, allow_series=True, pass_through=True)
-    if isinstance(frame, nw.Series):
-        return None, [_from_series(frame)]
-    if isinstance(frame, nw.DataFrame):
-        return tuple(frame.columns), [_from_series(each) for each in frame.iter_columns()]
-    if (names := column_names(table)) is not None:  # such as a batch of pyarrow's records
-        return tuple(names), [_from_array(np.asarray(table[name])) for name in names]
-    if is_traced(*jax.tree.leaves(table)[:1]):
-        return None, None
-    try:
-        array = np.asarray(table)
-    except ValueError:  # `numeric` explains ragged rows
-        return None, None
-    if array.dtype.kind not in "OUSMm" and not always:
-        return None, None
-    array = np.asarray(table, object) if array.dtype.kind in "US" else array
-    if np.ma.is_masked(table):
-        gap = np.array("NaT", array.dtype) if array.dtype.kind in "Mm" else np.array(None)
-        array = np.where(np.ma.getmaskarray(table), gap, array)
-    array = array.reshape(len(array), -1) if array.ndim else array.reshape(1, 1)
-    return None, [_from_array(column) for column in array.T]
-
-
-def _from_series(series: nw.Series) -> Values:
-    dtype = series.dtype
-    if dtype == nw.Datetime and dtype.time_zone is not None:  # type: ignore[attr-defined]
-        in_utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-        return Values(in_utc.to_numpy(), "time with a zone")
-    if dtype.is_numeric() or dtype.is_temporal():
-        return _from_array(series.to_numpy())
-    entries = np.fromiter(series.to_list(), object)
-    return (
-        Values(entries, "category") if dtype in (nw.Categorical, nw.Enum) else _from_array(entries)
-    )
-
-
-def _from_array(array: np.ndarray) -> Values:
-    if array.dtype != object:
-        return Values(
-            array, {"M": "time with no zone", "m": "duration"}.get(array.dtype.kind, "number")
+def _fault(values: Values) -> str | None:
+    if " and " in values.kind:
+        return f"mixes {values.kind}: give it one type"
+    if values.kind not in ("number", "text", "category", *times.KINDS):
+        return f"holds values of type {values.kind}: drop it, or make numbers or labels of them"
+    levels = list(dict.fromkeys(values.array[~values.gaps]))[:1000] if values.kind == "text" else []
+    parsed = [each for each in levels if isinstance(each, str) and _NUMBER_OR_DATE.fullmatch(each)]
+    if len(parsed) > len(levels) / 2:
+        return (
+            f"holds numbers or dates as text, such as {parsed[0]!r}: convert them, or give it a "
+            "category dtype if they are labels"
         )
-    gaps = missing(array)
-    kinds = {_kind(entry) for entry in array[~gaps]}
-    kind = "mixed" if len(kinds) > 1 else kinds.pop() if kinds else "number"
-    if kind in _TIMES:
-        times = np.array([_numpy_time(entry) for entry in array[~gaps]])
-        array = np.full(len(array), "NaT", times.dtype)
-        array[~gaps] = times
-    return Values(array, kind)
+    return None
 
 
-def _kind(entry: Any) -> str:
-    if isinstance(entry, datetime.timedelta | np.timedelta64):
-        return "duration"
-    if isinstance(entry, datetime.date | np.datetime64):
-        return "time with a zone" if getattr(entry, "tzinfo", None) else "time with no zone"
-    return "text" if isinstance(entry, str | bytes) else "number"
-
-
-def _numpy_time(entry: Any) -> Any:
-    """In UTC, if it has a zone."""
-    if hasattr(entry, "to_numpy"):  # pandas' times have nanoseconds, which Python's lack
-        return entry.to_numpy()
-    if getattr(entry, "tzinfo", None):
-        entry = entry.astimezone(datetime.UTC).replace(tzinfo=None)
-    return np.timedelta64(entry) if _kind(entry) == "duration" else np.datetime64(entry)
-
-
-def _describe(values: Values, counted: np.ndarray, name: Any, centre: bool) -> Column:
-    entries = values.array[counted & ~missing(values.array)]
-    kind = _from_array(entries).kind if values.kind == "mixed" else values.kind
-    if kind == "mixed":
-        raise TypeError(
-            f"column {name!r} of X mixes text, numbers, durations, or times with and without a "
-            "zone; give it one type"
-        )
-    if kind not in ("text", "category"):
-        return Column(kind, origin=_origin(_from_array(entries).array) if centre else 0)
-    levels = tuple(sorted(set(entries), key=str))
-    if kind == "text" and sum(_reads_as_number(level) for level in levels) > len(levels) / 2:
-        raise TypeError(
-            f"column {name!r} of X holds numbers or dates as text, such as {levels[0]!r}; convert "
-            "them, or give the column a category dtype if they are labels"
-        )
-    if len(levels) > MOST_LEVELS:
-        raise ValueError(
-            f"column {name!r} of X has {len(levels)} categories; the limit is {MOST_LEVELS}. Merge "
-            "the rare ones or, if it is an id, drop it or pass it as groups="
-        )
-    return Column("category", levels)
+def _describe(values: Values, centre: bool) -> Column:
+    if values.kind not in ("text", "category"):
+        return Column(values.kind, origin=_origin(values.array[~values.gaps]) if centre else 0)
+    counts = collections.Counter(np.where(values.gaps, np.array(None), values.array))
+    n, once = len(values.array), list(counts.values()).count(1)
+    is_id = once > max(n / 2, _FEWEST_IDS)
+    if is_id and once == n:
+        return Column("id", common=0)
+    levels = sorted(counts, key=lambda level: (level is None, str(level)))
+    if len(levels) <= MOST_INDICATORS and not is_id:
+        return Column("category", tuple(levels))
+    levels.sort(key=lambda level: -counts[level])
+    common = sum(count >= max(n / MOST_INDICATORS, 5) for count in counts.values())
+    return Column("id" if is_id else "category", tuple(levels), common=common)
 
 
 def _origin(entries: np.ndarray) -> int:
-    """A whole number amid times or integers, if a float64 would round some of their digits."""
+    """A whole number amid times or integers, if floats would round too many of their digits."""
     if entries.dtype.kind not in "Mmiu" or len(entries) == 0:
         return 0
     if entries.dtype.kind in "iu":
         middle = int(np.sort(entries)[len(entries) // 2])
         return middle if abs(middle) > 2**53 else 0
-    seconds = _numbers(entries, 0)
-    return 0 if (seconds % 1 == 0).all() and np.ptp(seconds) > 0 else int(np.median(seconds))
+    seconds = times.seconds(np.unique(entries))
+    step = np.median(np.diff(seconds)) if len(seconds) > 1 else 0
+    return 0 if abs(seconds).max() * 2**-23 < step / 100 else int(np.median(seconds))
 
 
-def _reads_as_number(text: str | bytes) -> bool:
-    return (
-        isinstance(text, str)
-        and any(c.isdigit() for c in text)
-        and set(text) <= set("0123456789+-.,/:eET%$ ")
-    )
+def encode(
+    raw: list[Values], columns: tuple[Column, ...], names: Any, counted: np.ndarray | None = None
+) -> np.ndarray:
+    """`(n, width)`, of queries; or of X, whose rows that are not `counted` become gaps."""
+    if len(raw) != len(columns):
+        raise ValueError(f"queries must have the {len(columns)} columns of X; got {len(raw)}")
+    parts = []
+    for values, column, name in zip(raw, columns, names or range(len(raw))):
+        if counted is not None:
+            values = values._replace(gaps=values.gaps | ~counted)
+        is_categorical = column.is_categorical
+        parts.append(_levels(values, column) if is_categorical else _numbers(values, column, name))
+    array = np.concatenate(parts, 1, dtype=np.result_type(np.float32, *parts))
+    array[are_empty(raw) & (len(raw) > 1 or None not in columns[0].levels)] = np.nan
+    return array
 
 
-def _encode(
-    raw: list[Values], columns: tuple[Column, ...], names: Any, what: str, counted: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    parts, unseen = [], np.zeros(len(counted), bool)
-    for (each, kind), column, name in zip(raw, columns, names):
-        absent = missing(each) | (~counted if what == "X" else False)
-        if column.kind == "category":
-            place = {level: i for i, level in enumerate(column.levels)}
-            codes = np.array(
-                [-1 if gone else place.get(v, -1) for v, gone in zip(each, absent)], int
-            )
-            part, unseen = 1.0 * (codes[:, None] == np.arange(len(place))), unseen | (codes < 0)
-        else:
-            entries = each[~absent]
-            if kind in ("mixed", "category"):
-                entries, kind = _from_array(entries)
-            # A model of format 1 did not record which kind of time it had.
-            fits = kind == column.kind or (column.kind == "time" and kind in _TIMES)
-            if not fits and len(entries):
-                raise TypeError(
-                    f"column {name!r} of {what} must hold a {column.kind} in each row, as in X; "
-                    f"got a {kind}"
-                )
-            part = np.zeros((len(each), 1), np.float32 if each.dtype == np.float32 else float)
-            part[~absent, 0] = _numbers(entries, column.origin)
-        part[absent] = np.nan
-        require(
-            (np.isfinite(part).all(1) & ~absent) | ~counted,
-            each,
-            f"column {name!r} of {what}",
-            "must have no missing or infinite value",
+def are_empty(raw: list[Values]) -> np.ndarray:
+    """The rows that are all gaps."""
+    return np.all([each.gaps for each in raw], 0)
+
+
+def _levels(values: Values, column: Column) -> np.ndarray:
+    """A level that X lacked has no indicator, and the code −1."""
+    place = {level: i for i, level in enumerate(column.levels)}
+    entries = np.where(values.gaps, np.array(None), values.array.astype(object))
+    codes = np.fromiter((place.get(each, -1) for each in entries), int, len(entries))[:, None]
+    if column.common is None:
+        return codes == np.arange(column.width)
+    return np.hstack([codes == np.arange(column.common), codes])
+
+
+def _numbers(values: Values, column: Column, name: Any) -> np.ndarray:
+    entries, kind = values.array[~values.gaps], values.kind
+    if entries.dtype == object:
+        entries, kind, _ = from_array(entries)
+    # A model of format 1 did not record which kind of time it had.
+    if kind != column.kind and not (column.kind == "time" and kind in times.KINDS) and len(entries):
+        raise TypeError(
+            f"column {name!r} of queries must hold a {column.kind} in each row, as in X; "
+            f"got a {kind}"
         )
-        parts.append(part)
-    return np.concatenate(parts, 1), unseen
-
-
-def _numbers(entries: np.ndarray, origin: int) -> np.ndarray:
-    """Times become seconds."""
-    if entries.dtype.kind in "Mm":
-        start = (
-            np.datetime64(origin, "s") if entries.dtype.kind == "M" else np.timedelta64(origin, "s")
-        )
-        return (entries - start) / np.timedelta64(1, "s")
-    return entries.astype(object) - origin if origin else entries
-
-
-def in_seconds(value: Any) -> Any:
-    """A duration, as columns of times are read. Anything else stays as it is."""
-    return _numbers(np.array(_numpy_time(value)), 0) if _kind(value) == "duration" else value
-
-
-def varying(array: Any, weights: Any) -> tuple[int, ...] | None:
-    """The columns that are not constant, if that is known and leaves some out."""
-    if is_traced(array, weights):
-        return None
-    rows = array[weights > 0]
-    index = np.flatnonzero((rows != rows[0]).any(0))
-    return tuple(index.tolist()) if 0 < len(index) < array.shape[1] else None
+    if kind in times.KINDS:
+        entries = times.seconds(entries, column.origin)
+    elif column.origin:
+        entries = entries.astype(object) - column.origin
+    part = np.full((len(values.array), 1), np.nan, "f4" if entries.dtype == "f4" else "f8")
+    part[~values.gaps, 0] = entries
+    return part

@@ -12,6 +12,11 @@ from jkr._core.numerics import is_traced, namespace
 
 def numeric(value: Any, name: str) -> Any:
     """A NumPy array of real numbers, or a tracer. Halves become float32."""
+    if hasattr(value, "toarray"):
+        raise TypeError(
+            f"{name} is a sparse matrix. Pass {name}.toarray() if that fits in memory, or reduce it "
+            "first, as scikit-learn's TruncatedSVD does; give categories as one column of labels"
+        )
     if np.ma.isMaskedArray(value):
         value = np.ma.filled(np.ma.asarray(value, float), np.nan)
     try:
@@ -31,7 +36,9 @@ def numeric(value: Any, name: str) -> Any:
 
 def is_missing(entry: Any) -> bool:
     """Whether one Python object is None, NaN, NaT or pandas' NA."""
-    return entry is None or type(entry).__name__ == "NAType" or bool(entry != entry)
+    if entry is None or type(entry).__name__ == "NAType":
+        return True
+    return not hasattr(entry, "__len__") and bool(entry != entry)
 
 
 def missing(values: np.ndarray) -> np.ndarray:

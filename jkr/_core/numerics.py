@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
+from scipy.linalg import get_lapack_funcs
 
 T = TypeVar("T")
 Array: TypeAlias = Any  # NumPy's or JAX's; no static type covers the operators of both
@@ -110,15 +111,37 @@ def segment_sum(values: Any, segments: Any, count: int) -> Any:
     return sums.astype(values.dtype).reshape(count, *values.shape[1:])
 
 
+def only(chosen: Any, rows: T) -> T:
+    """The chosen rows. Where that is traced, the others stay as zeros."""
+    if is_traced(chosen):
+        return jax.tree.map(lambda each: jnp.where(expand(chosen, each), each, 0), rows)
+    return jax.tree.map(lambda each: each[chosen], rows)
+
+
 def whitening(gram: Any) -> Any:
     """The inverse of a Cholesky factor; or 0, if rounding has left the matrix indefinite."""
     if is_traced(gram):
-        inverse = solve_triangular(jnp.linalg.cholesky(gram), jnp.eye(len(gram)), lower=True)
-        return jnp.nan_to_num(inverse, posinf=0, neginf=0)
-    try:
-        return np.linalg.inv(np.linalg.cholesky(gram))
-    except np.linalg.LinAlgError:
-        return np.zeros_like(gram)
+        found = solve_triangular(jnp.linalg.cholesky(gram), jnp.eye(len(gram)), lower=True)
+        return jnp.nan_to_num(found, posinf=0, neginf=0)
+    return _from_cholesky("trtri", gram)
+
+
+def inverse(gram: Any) -> Any:
+    """Of a positive definite matrix; or 0, as `whitening`."""
+    if is_traced(gram):
+        whiten = whitening(gram)
+        return whiten.T @ whiten
+    lower = _from_cholesky("potri", gram)
+    full = lower.T + lower
+    np.fill_diagonal(full, lower.diagonal())
+    return full
+
+
+def _from_cholesky(routine: str, gram: np.ndarray) -> np.ndarray:
+    """NumPy's own routines widen to float64, and take four times as long."""
+    potrf, finish = get_lapack_funcs(("potrf", routine), (gram,))
+    factor, failed = potrf(gram.T, lower=True)
+    return np.zeros_like(gram) if failed else finish(factor, lower=True, overwrite_c=True)[0]
 
 
 def cummax(values: Any) -> Any:

@@ -30,7 +30,7 @@ def merged(data: Data) -> tuple[Data, Int[Array, " n"]]:
 def first_copy(data: Data, by_chance: int) -> Int[Array, " n"]:
     """For each row, the first of its copies. Rows equal by chance go `by_chance` at a time."""
     X, y, present = stop_gradient((data.X, data.y, data.weights > 0))
-    columns = [X, y] if data.groups is None else [X, y, data.groups]
+    columns = [each for each in (X, y, data.groups, data.codes) if each is not None]
     xp, first = namespace(X), first_equal(present, *columns)
     index = xp.arange(len(X), dtype=np.int32)
 

@@ -5,6 +5,7 @@ which keeps the other results and their gradients clean, and are turned to NaN a
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -26,6 +27,8 @@ from jkr.metrics import Metric
 
 T = TypeVar("T")
 
+PER_ROW = ("X", "y", "weights", "groups", "codes", "has_y")
+
 
 @pytree
 class Data:
@@ -41,6 +44,9 @@ class Data:
     point: tuple[int, ...] = static()
     output: tuple[int, ...] = static()
     valid: Array | bool = True
+    codes: Int[Array, "n c"] | None = None  # the level in each category that has many
+    has_y: Bool[Array, "n k"] | None = None  # if some rows lack some outputs
+    has_times: bool = static(default=False)  # so a bandwidth may be given as a duration
 
     def cleaned(self) -> "Data":
         """Absent and bad rows become copies of a good one, and the largest weight becomes 1."""
@@ -67,6 +73,11 @@ class Data:
         """Cleaned rows again, with more of them absent."""
         cleaned = dataclasses.replace(self, weights=weights).cleaned()
         return dataclasses.replace(cleaned, valid=self.valid)
+
+    def map_rows(self, function: Callable[[Array], Array]) -> "Data":
+        """With `function` applied to each array that has an entry for each row."""
+        arrays = {name: getattr(self, name) for name in PER_ROW}
+        return dataclasses.replace(self, **jax.tree.map(function, arrays))
 
     def ask(self, points: Array) -> "SafeQueries":
         """Queries that are not finite become a copy of a row."""

@@ -1,11 +1,9 @@
 """Which rows a row must not see when it is predicted from the others."""
 
-import dataclasses
 import functools
 import operator
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
@@ -60,7 +58,4 @@ def shuffled(weights: Array) -> Array:
 
 def in_shuffled_order(data: Data) -> Data:
     order = shuffled(data.weights)
-    X, y, weights, groups = jax.tree.map(
-        lambda rows: rows[order], (data.X, data.y, data.weights, data.groups)
-    )
-    return dataclasses.replace(data, X=X, y=y, weights=weights, groups=groups)
+    return data.map_rows(lambda rows: rows[order])

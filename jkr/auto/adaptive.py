@@ -7,22 +7,23 @@ from jaxtyping import Float, Int
 
 from jkr._core.compiling import pytree
 from jkr._core.numerics import Array, expand, namespace, safe_divide
-from jkr._engine.backend import placed, stage, to_numpy
+from jkr._engine.backend import stage
 from jkr.auto import aggregation, neighborhoods
 from jkr.auto.aggregation import Aggregation, Answer, Window
 from jkr.auto.experts import Estimates, global_gp, local_gp, local_polynomial, onto_simplex
 from jkr.auto.neighborhoods import Index, Neighborhood, Queries, over_tiles
-from jkr.auto.prepare import VALIDATION_ROWS, Rows, inlying_sites
-from jkr.metrics import Embedded
+from jkr.auto.prepare import VALIDATION_ROWS, Rows
 
 
 class Known(NamedTuple):
     """What the earlier stages and the user have settled."""
 
     local_gp: local_gp.Hyperparameters | None
+    global_gp: global_gp.GlobalGP | None
     class_shares: Float[Array, " k"] | None
     correlation: Float[Array, ""]  # of the noise
     min_bandwidth: Float[Array, ""]
+    learned_axes: int  # of the local experts' metric
 
 
 class Experts(NamedTuple):
@@ -56,30 +57,15 @@ def neighbors_for(hyperparameters: local_gp.Hyperparameters | None) -> int:
     return neighborhoods.NEIGHBORS if hyperparameters is None else local_gp.NEIGHBORS
 
 
-def fit(
-    index: Index,
-    rows: Rows,
-    queries: Queries,
-    standard: Array,
-    known: Known,
-) -> tuple[Adaptive, Answer]:
-    """The method, and its answer at the held-out `queries`. `standard`: the sites, unmapped."""
-    xp, sites, globals_ = namespace(standard), index.sites, None
-    hyperparameters, class_shares, correlation, min_bandwidth = known
-    # Leverage can take out a row and its copies, but not a group.
-    if isinstance(index.metric, Embedded) and rows.groups is None:
-        points = global_gp.inputs(index.metric, sites.points, standard)
-        on_line = points.shape[2] == 1  # where the landmarks are so few that NumPy is as quick
-        points = points if on_line else placed(points, len(standard))
-        globals_ = to_numpy(
-            global_gp.fit(points, inlying_sites(sites, rows), class_shares, correlation)
-        )
-    extent = neighborhoods.distances_at(
-        index, sites.points[:1], xp.arange(len(standard))[None]
-    ).max()
+def fit(index: Index, rows: Rows, queries: Queries, known: Known) -> tuple[Adaptive, Answer]:
+    """The method, and its answer at the held-out `queries`."""
+    xp, sites = namespace(queries.points), index.sites
+    hyperparameters, gp, class_shares, correlation, min_bandwidth, learned_axes = known
+    everywhere = xp.arange(len(sites.y))[None]
+    extent = neighborhoods.distances_at(index, sites.points[:1], everywhere).max()
     experts = Experts(
         local_gp=hyperparameters,
-        global_gp=globals_,
+        global_gp=gp,
         cell_sums=neighborhoods.cell_sums(index, rows, queries.nearest),
         window_levels=_window_levels(index),
         class_shares=class_shares,
@@ -104,6 +90,7 @@ def fit(
         class_shares,
         correlation,
         table_size=int(starts[-1]),
+        flattery=None if gp is None else learned_axes,
     )
     return Adaptive(experts, weighing), answer
 
@@ -126,7 +113,7 @@ def _gather(
     index: Index, experts: Experts, queries: Queries
 ) -> tuple[Neighborhood, Neighborhood, Neighborhood | None, list[Estimates], Window]:
     """All that reads the rows: the neighbourhoods, the global experts, and the windows."""
-    xp, (points, standard, held_out, nearest, _) = namespace(queries.points), queries
+    xp, (points, global_mean, held_out, nearest, _) = namespace(queries.points), queries
     sites = neighborhoods.of_sites(index, points, nearest.sites, held_out)
     narrow, cells = neighborhoods.on_principal_axes(index, sites), None
     indices, distances = nearest.validated[:, None], nearest.distances[:, None]
@@ -147,9 +134,10 @@ def _gather(
             (-held_out.y * share)[:, None], ones / experts.total_weight, ones * experts.extent
         )
     ]
-    if experts.global_gp is not None and isinstance(index.metric, Embedded):
-        inputs = global_gp.inputs(index.metric, points, standard)
-        smooth.insert(0, global_gp.predict(experts.global_gp, inputs, held_out, narrow))
+    if experts.global_gp is not None:
+        close = aggregation.window(nearest.validated[:, None], nearest.distances[:, None], 12)
+        variance = safe_divide(close.total(experts.global_gp.variances[:, None])[:, 0], close.taper.sum(2))
+        smooth.insert(0, global_gp.estimates(global_mean, variance, narrow))
     return sites, narrow, cells, smooth, around
 
 

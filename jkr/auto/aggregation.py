@@ -24,9 +24,10 @@ from jkr._core.numerics import (
 )
 from jkr._engine.backend import hot, map_each, stage
 from jkr._engine.tiles import weighted_rows, with_zero_rows
-from jkr.auto.experts import Estimates
+from jkr.auto.experts import Estimates, global_gp
 from jkr.auto.prepare import Rows, validation_part
 
+EXCLUDE, G0, GL = True, 0.6, 10
 SCALES = 3  # the sites, and two levels of cells: some 32, 128 and 512 rows
 WINDOW = 48
 _TEMPERATURE = 4.0
@@ -87,6 +88,7 @@ class Aggregation(NamedTuple):
     overall: Float[Array, " C"]  # one mixture for all the queries
     overall_share: Float[Array, ""]  # of the weight; the rest goes by local evidence
     offset: Float[Array, " k"]  # what the fit would lose of the mean of y
+    usage: Float[Array, " C"]  # each expert's mean weight
 
     def combine(self, experts: Estimates, local_weights: Float[Array, "m C"]) -> Answer:
         xp = namespace(local_weights)
@@ -122,12 +124,19 @@ def fit(
     correlation: Float[Array, ""],
     *,
     table_size: int,
+    flattery: int | None,
 ) -> tuple[Aggregation, Answer]:
-    """From the experts' leave-one-out estimates at the validation rows; and the answer there."""
+    """From the experts' leave-one-out estimates at the validation rows; and the answer there.
+
+    If there is a global GP, `flattery` counts the axes that were learned for the other experts.
+    """
     xp, n, rows = namespace(homes), len(rows.evidence), validation_part(rows)
     counted, y, weights = rows.counted, rows.held_out.y, rows.precision * rows.counted
     residuals = experts.mean - y[:, None]
     squares = sum_last(residuals**2) * weights[:, None]
+    is_global = np.arange(-len(allowed), 0) == global_gp.PLACE
+    if flattery is not None and EXCLUDE:
+        allowed = allowed & ~is_global
     squares = xp.where(allowed, squares, squares[:, -1:])
 
     # 1. The losses: in units of the local noise, and in total in units of the overall noise.
@@ -157,14 +166,35 @@ def fit(
         overall = overall / overall.sum()
         fits = (local_weights[:, None] @ experts.mean)[:, 0], overall @ experts.mean
         share = 1 - _local_share(*fits, y, weights / levels)
-        offset = _offset(y - (1 - share) * fits[0] - share * fits[1], weights, levels)
     else:
         truth = y[:_EM_ROWS] + class_shares
         hits = ((experts.mean[:_EM_ROWS] + class_shares) @ truth[..., None])[..., 0]
         overall = _prior((hits.clip(0) + 0.01) * allowed, weights[:_EM_ROWS], allowed)
-        share, offset = xp.asarray(_STACKED_SHARE, y.dtype), 0 * class_shares
-    aggregation = Aggregation(local, overall, share, offset)
+        share = xp.asarray(_STACKED_SHARE, y.dtype)
+
+    # 4. The global GP's share.
+    def mixed() -> Array:
+        return ((share * overall + (1 - share) * local_weights)[:, None] @ experts.mean)[:, 0]
+
+    if flattery is not None:
+        others, gp = mixed(), experts.mean[:, global_gp.PLACE]
+        extra = _global_share(gp - others, y - others, weights / levels, flattery)
+        overall = (1 - extra) * share * overall + extra * is_global
+        share = overall.sum()
+        overall = safe_divide(overall, share)
+
+    offset = _offset(y - mixed(), weights, levels) * (class_shares is None)
+    usage = share * overall + (1 - share) * safe_divide(counted @ local_weights, counted.sum())
+    aggregation = Aggregation(local, overall, share, offset, usage)
     return aggregation, aggregation.combine(experts, local_weights)
+
+
+def _global_share(step: Array, residuals: Array, weights: Array, flattery: int) -> Array:
+    """Least squares, drawn to a fixed share: the more so, the more was learned from these rows."""
+    size, pull = weights @ sum_last(step**2), weights @ sum_last(step * residuals)
+    left = residuals - safe_divide(pull, size).clip(0, 1) * step
+    prior = GL * flattery * safe_divide(weights @ sum_last(left**2), (weights > 0).sum())
+    return safe_divide(pull + G0 * prior, size + prior).clip(0, 1)
 
 
 def _offset(residuals: Array, weights: Array, levels: Array) -> Float[Array, " k"]:

@@ -9,20 +9,21 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr._boundary import calling, inputs, padding, tables
-from jkr._boundary.labels import MOST_VALUES, encode
+from jkr._boundary import calling, padding
+from jkr._boundary.labels import encode
+from jkr._boundary.tables import Schema
 from jkr._core import devices
 from jkr._core.arrays import scalar
 from jkr._core.compiling import own_settings, refuse_gradients
+from jkr._core.times import in_seconds
 from jkr._engine.backend import to_numpy
 from jkr._engine.data import Data
-from jkr.auto import outputs, pipeline
+from jkr.auto import outputs, pipeline, reading
 from jkr.auto.model import Description, Model, Options, Settings
 from jkr.metrics import Linear, Metric, MetricLike, Scaled, as_metric, euclidean
 from jkr.vsm.step import Callback, seed_of
 
 METHODS = ("adaptive", "lepski", "vsm", "global")
-MOST_COLUMNS = 4096
 _SIZES = (63, 252, 504, 630, 756, 1008, 1512)  # of the padded rows; 64 would add a level
 
 
@@ -45,8 +46,8 @@ def fit(
 
     Args:
         X: `(n, *point)` in any units, or a pandas, polars or pyarrow table with numeric, bool,
-            category, string and datetime columns.
-        y: `(n, *output)`.
+            category, string and time columns. A gap is a value of its own.
+        y: `(n, *output)`. A row with no y, or with no X at all, is absent.
         method: "adaptive" (jkr's own), "lepski" (Kpotufe and Garg), "vsm" (Lowe), or "global"
             (one cross-validated bandwidth, at degree 0 or 1).
         metric: used as it is. With None, "adaptive" and "vsm" learn one, and the other two
@@ -70,7 +71,7 @@ def fit(
     """
     options = Options(method, False, bool(robust), metric is not None)
     data, description = _read(X, y, metric, weights, groups, options)
-    settings = _settings(key, min_bandwidth, method)
+    settings = _settings(key, min_bandwidth, method, data)
     return fit_rows(data, settings, description, progress=progress, callback=callback, mesh=mesh)
 
 
@@ -104,14 +105,14 @@ def fit_classifier(
     data, description = _read(X, one_hot, metric, weights, groups, options)
     # Datetimes would come back from `tolist` as integers, which their dtype turns back.
     description = description._replace(labels=(tuple(classes.tolist()), classes.dtype.str))
-    settings = _settings(key, min_bandwidth, method)
+    settings = _settings(key, min_bandwidth, method, data)
     return fit_rows(data, settings, description, progress=progress, callback=callback, mesh=mesh)
 
 
-def _settings(key: Array | None, min_bandwidth: Any, method: str) -> Settings:
+def _settings(key: Array | None, min_bandwidth: Any, method: str, data: Data) -> Settings:
     if min_bandwidth is not None and method == "vsm":
         raise ValueError("min_bandwidth needs a method other than 'vsm', whose kernel has ten rows")
-    least = 0 if min_bandwidth is None else tables.in_seconds(min_bandwidth)
+    least = 0 if min_bandwidth is None else in_seconds(min_bandwidth, "min_bandwidth", data.has_times)
     return Settings(seed_of(key), scalar(least, "min_bandwidth", or_zero=True))
 
 
@@ -121,20 +122,7 @@ def _read(
     if options.method not in METHODS:
         raise ValueError(f"method must be one of {METHODS}; got {options.method!r}")
     metric = euclidean if metric is None else as_metric(metric)
-    array, schema = tables.read(X, weights, metric.shift_invariant)
-    if options.given_metric and any(column.levels for column in schema.columns or ()):
-        raise TypeError("metric needs numeric columns; encode the categories, or pass metric=None")
-    data = inputs.rows(array, y, metric, weights, groups, "labels" if options.classes else "y")
-    if data.X[0].size > MOST_COLUMNS or data.y.size > MOST_VALUES or data.y.size == 0:
-        raise ValueError(
-            f"fit takes up to {MOST_COLUMNS:,} columns, and 1 to {MOST_VALUES:,} rows × outputs; "
-            f"got X of {data.X.shape} and y of {data.y.shape}. Project or subsample them"
-        )
-    if not options.given_metric:
-        schema = dataclasses.replace(schema, varying=tables.varying(data.X, data.weights))
-    if schema.varying is not None:
-        kept = list(schema.varying)
-        data = dataclasses.replace(data, X=data.X[:, kept], origin=data.origin[:, kept])
+    data, schema = reading.rows(X, y, metric, weights, groups, options)
     return data, Description(options, schema, data.output, None)
 
 
@@ -148,31 +136,32 @@ def fit_rows(
     mesh: Mesh | None = None,
 ) -> Model:
     """`fit` from checked rows, which is how `load` fits again."""
+    options, schema = description[:2]
+    stand_ins = reading.stand_ins(data) if schema.answers_gaps else None
     data, settings = refuse_gradients((data, settings), "fit", "kernel_estimate or vsm.loss")
-    data = dataclasses.replace(data, point=(), output=())  # which no stage may be keyed on
+    data = dataclasses.replace(data, point=(), output=(), has_times=False)  # no stage's concern
     fitted = calling.run(
         pipeline.fit,
-        (padding.rows(data, _SIZES, 4), settings),
+        (padding.rows(data, _SIZES, 4), reading.layout(schema), settings),
         mesh=devices.checked(mesh),
         progress=progress,
-        options=description.options,
+        options=options,
         callback=callback,
     )
     # JAX may use a NumPy array in place, and this one may be the user's own.
     data = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, data)
     with own_settings():
         metrics = to_numpy([each.metric for each in fitted])
-        metric = metrics[0] if description.options.given_metric else outputs.joint_metric(metrics)
-        metric = _with_constant_columns(metric, description.schema)
-    return Model(*calling.on_device((metric, fitted, data, settings)), description)
+        metric = metrics[0] if options.given_metric else outputs.joint_metric(metrics)
+        metric = _on_encoded_columns(metric, schema)
+    return Model(*calling.on_device((metric, fitted, stand_ins, data, settings)), description)
 
 
-def _with_constant_columns(metric: Metric, schema: tables.Schema) -> Metric:
-    """They are put back at weight 0."""
-    if schema.varying is None:
+def _on_encoded_columns(metric: Metric, schema: Schema) -> Metric:
+    """Constant columns are put back at weight 0. The indicators of gaps are no columns of X."""
+    if schema.varying is None and not schema.gapped:
         return metric
     if isinstance(metric, Linear):
-        return Linear(schema.with_constant_columns(metric.A))
-    return Scaled(
-        schema.with_constant_columns(metric.w if isinstance(metric, Scaled) else np.ones(1))
-    )
+        return Linear(reading.with_constant_columns(metric.A, schema)[..., : schema.width])
+    w = metric.w if isinstance(metric, Scaled) else np.ones(1)
+    return Scaled(reading.with_constant_columns(w, schema)[..., : schema.width])

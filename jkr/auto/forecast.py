@@ -25,6 +25,7 @@ from jkr._engine.distances import distances_to
 from jkr._engine.tiles import over_queries, where_needed
 from jkr.auto import adaptive, edges, neighborhoods, prepare, slopes, uncertainty
 from jkr.auto.aggregation import Answer
+from jkr.auto.experts import global_gp
 from jkr.auto.metric_learning import mapped
 from jkr.auto.model import Fitted, Prediction, Slope
 from jkr.auto.neighborhoods import Queries
@@ -37,8 +38,9 @@ class Asked(NamedTuple):
     """Flat queries, about the origin of X."""
 
     points: Array
-    unseen: Bool[Array, " m"]  # whether one holds a category that X lacked
+    unseen: Bool[Array, " m"]  # whether one holds a level, or a gap, that X lacked
     rounded_at: Float[Array, "m d"]  # the origin, if it was rounded before that was taken off; or 0
+    codes: Int[Array, "m c"] | None = None  # as `Data.codes`
     rows: Int[Array, " m"] | None = None  # the shuffled row that each must do without, or −1
 
 
@@ -161,14 +163,14 @@ def _batch(fitted: Fitted, asked: Asked, with_ranks: bool) -> Forecast:
         held_out = _where_listed(asked.rows, fitted.held_out, held_out)
     left_out = None if asked.rows is None else held_out
     nearest = neighborhoods.find(fitted.site_index, points, left_out, fitted.method.neighbors)
-    queries = Queries(points, standard, held_out, nearest, asked.rows)
+    gp = fitted.method.experts.global_gp if isinstance(fitted.method, adaptive.Adaptive) else None
+    global_mean = None if gp is None else global_gp.mean(gp, standard, held_out.fold)
+    queries = Queries(points, global_mean, held_out, nearest, asked.rows)
 
     # 3. Ask the experts, and weigh them. 4. Add error bars and flags.
     def on_tile(shared: tuple[Any, Fitted], tile: tuple[Asked, Queries]) -> Forecast:
         (index, fitted), (asked, queries) = shared, tile
         answer = fitted.method.answer(index, queries)
-        if asked.rows is not None:  # a validation row's own loss must not weigh the experts either
-            answer = _where_listed(asked.rows, fitted.held_out_answer, answer)
         return _finish(fitted, asked, queries, answer, with_ranks=with_ranks)
 
     return neighborhoods.over_tiles(on_tile, (fitted.site_index, fitted), (asked, queries))
@@ -188,6 +190,13 @@ def _finish(
     fitted: Fitted, asked: Asked, queries: Queries, answer: Answer, *, with_ranks: bool
 ) -> Forecast:
     xp, target, nearest = namespace(answer.mean), fitted.target, queries.nearest
+    if fitted.level_effects is not None and asked.codes is not None:
+        shifts = fitted.level_effects.at(asked.codes)
+        if asked.rows is not None:
+            shifts = _where_listed(asked.rows, fitted.level_effects.held_out, shifts)
+        answer = shifts.added_to(answer)
+    if asked.rows is not None:  # a validation row's own loss must not weigh the experts either
+        answer = _where_listed(asked.rows, fitted.held_out_answer, answer)
     bars, mean = fitted.uncertainty, answer.mean
     if fitted.calibration is not None:
         mean = uncertainty.calibrated(target.in_users_units(mean), *fitted.calibration)

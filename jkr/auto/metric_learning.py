@@ -26,13 +26,14 @@ from jkr._core.numerics import (
 from jkr._engine.backend import hot, map_each, repeat, tile_size
 from jkr._engine.distances import offsets_to
 from jkr._engine.tiles import grown, map_tiles, padded_size, with_zero_columns
+from jkr.auto import axes
 from jkr.auto.experts import local_gp
 from jkr.auto.neighborhoods import nearest_sites
 from jkr.auto.prepare import HeldOut, Rows, Sites, inlying_sites, validation_part, values_at
 from jkr.metrics import Metric
 from jkr.vsm.step import Callback, minibatches, report, without_failures
 
-_MIXED_COLUMNS = 100  # past this many, the metric only scales the columns
+WARM = 1.0
 _SMALL_TABLE = 1024  # rows, which a few steps visit many times over
 _STEPS, _FEW_STEPS = 44, 26
 _UPDATES, _BATCH = 10, 128  # in a step, which shares one search for neighbours
@@ -43,17 +44,17 @@ _ADAM = optax.scale_by_adam(b2=0.99)
 
 
 class LinearMap(NamedTuple):
-    """z = x·diag(stretch)(I + mixing)."""
+    """z = x·diag(stretch)·mixing."""
 
     stretch: Float[Array, " d"]
-    mixing: Float[Array, "d d"] | None
+    mixing: Float[Array, "d p"] | None
 
 
 def mapped(linear_map: LinearMap | None, points: Array) -> Array:
     if linear_map is None:
         return points
     z = points * linear_map.stretch
-    return z if linear_map.mixing is None else z + z @ linear_map.mixing
+    return z if linear_map.mixing is None else z @ linear_map.mixing
 
 
 class _Params(NamedTuple):
@@ -62,9 +63,10 @@ class _Params(NamedTuple):
     mixing: Float[Array, "d d"] | None  # A
 
     def map(self, kept: Array) -> LinearMap | None:
-        if self.log_scales is None:
+        if self.log_scales is None or self.mixing is None:
             return None
-        return LinearMap(kept * namespace(self.log_scales).exp(self.log_scales), self.mixing)
+        stretch = kept * namespace(self.log_scales).exp(self.log_scales)
+        return LinearMap(stretch, np.eye(len(kept), dtype=stretch.dtype) + self.mixing)
 
 
 class _State(NamedTuple):
@@ -78,25 +80,34 @@ class _Problem(NamedTuple):
     metric: Metric
     is_column: Bool[Array, " d"]  # whether it is a real one
     size: Float[Array, ""]  # n
+    anchor: Float[Array, " d"] | None  # s⁰; None under a given metric
 
 
 def learn(
     sites: Sites,
     rows: Rows,
     metric: Metric,
-    learns_map: bool,
+    strengths: Float[Array, " d"] | None,
     seed: Array,
     callback: Callback | None,
 ) -> tuple[LinearMap | None, local_gp.Hyperparameters]:
+    """The map starts from the columns' `strengths`. With None, `metric` stays as it is."""
     sites, rows = validation_part((inlying_sites(sites, rows), rows))
+    basis = anchor = None
+    if strengths is not None and len(strengths) > axes.MOST:
+        basis, strengths = axes.of_many_columns(sites.points, sites.weights, strengths)
+        sites = sites._replace(points=sites.points @ basis)
+    if strengths is not None:
+        anchor = WARM * namespace(strengths).log(safe_divide(strengths, strengths.max()) + 1e-3)
+        anchor = with_zero_columns(anchor - anchor.mean())
     sites = sites._replace(y=sites.y.clip(-_FARTHEST_Y, _FARTHEST_Y))
     held_out = rows.held_out._replace(y=rows.held_out.y.clip(-_FARTHEST_Y, _FARTHEST_Y))
     rows = rows._replace(held_out=held_out)
     xp, d, present = namespace(sites.y), sites.points.shape[1], (rows.evidence > 0).sum()
-    points = with_zero_columns(sites.points) if learns_map else sites.points
+    points = sites.points if anchor is None else with_zero_columns(sites.points)
     is_column = np.arange(points.shape[1]) < d
-    problem = _Problem(sites._replace(points=points), metric, is_column, rows.evidence.sum())
-    start = _initial(problem, d, learns_map)
+    problem = _Problem(sites._replace(points=points), metric, is_column, rows.evidence.sum(), anchor)
+    start = _initial(problem, d)
 
     steps = xp.where(present <= _SMALL_TABLE, _FEW_STEPS, _STEPS)
     pruning_step = steps * 7 // 9
@@ -113,19 +124,22 @@ def learn(
 
     state = repeat(one_step, jax.tree.map(xp.asarray, start), steps, "learning the metric")
     learned = jax.tree.map(lambda leaf: leaf[(slice(d),) * leaf.ndim], state.params.map(state.kept))
+    if basis is not None:
+        learned = LinearMap(xp.ones_like(basis[:, 0]), mapped(learned, basis))
     return learned, state.params.kernel
 
 
-def _initial(problem: _Problem, d: int, learns_map: bool) -> _State:
+def _initial(problem: _Problem, d: int) -> _State:
     points, dtype = problem.sites.points[:1], problem.sites.y.dtype
-    axes = d if learns_map else offsets_to(problem.metric, points, points[None]).shape[2]
+    if problem.anchor is None:
+        d = offsets_to(problem.metric, points, points[None]).shape[2]
     padded = len(problem.is_column)
     params = _Params(
-        kernel=local_gp.initial(axes, dtype),
-        log_scales=np.zeros(padded, dtype) if learns_map else None,
-        mixing=np.zeros((padded, padded), dtype) if learns_map and d <= _MIXED_COLUMNS else None,
+        kernel=local_gp.initial(d, dtype),
+        log_scales=problem.anchor,
+        mixing=None if problem.anchor is None else np.zeros((padded, padded), dtype),
     )
-    moments = jax.tree.map(np.zeros_like, params)
+    moments = jax.tree.map(lambda leaf: np.zeros(leaf.shape, dtype), params)
     return _State(params, optax.ScaleByAdamState(np.int32(0), moments, moments), problem.is_column)
 
 
@@ -170,7 +184,7 @@ def _updates(problem: _Problem, state: _State, batches: Any, rates: Array) -> tu
             params = devices.averaged_over_devices(params)
             errors = _squared_errors(problem, params, state.kept, held_out, lists)
             sums = jnp.stack([errors @ weights, weights.sum()])
-            return _risk(*sums) + _penalty(params, problem.is_column) / problem.size, sums
+            return _risk(*sums) + _penalty(params, problem) / problem.size, sums
 
         gradient, sums = jax.grad(loss, has_aux=True)(state.params)
         steps, adam = _ADAM.update(without_failures(gradient), state.adam)
@@ -201,15 +215,12 @@ def _risk(squares: Array, weight: Array) -> Array:
     return namespace(squares).log(safe_divide(squares, weight) + 1e-8) / 2
 
 
-def _penalty(params: _Params, is_column: Array) -> Array:
-    total = jnp.zeros(())
-    if params.log_scales is not None:
-        total += (
-            4 * ((params.log_scales - params.log_scales.mean(where=is_column)) ** 2) @ is_column
-        )
-    if params.mixing is not None:
-        total += 24 * is_column.sum() * (params.mixing**2).sum()
-    return total
+def _penalty(params: _Params, problem: _Problem) -> Array:
+    if params.log_scales is None or params.mixing is None:
+        return jnp.zeros(())
+    moved, is_column = params.log_scales - problem.anchor, problem.is_column
+    spread = (moved - moved.mean(where=is_column)) ** 2 @ is_column
+    return 4 * spread + 24 * is_column.sum() * (params.mixing**2).sum()
 
 
 def _pruned(problem: _Problem, rows: Rows, state: _State, start: _State) -> _State:

@@ -16,6 +16,7 @@ from jkr._engine.data import Data
 from jkr.auto.adaptive import Adaptive
 from jkr.auto.aggregation import Answer
 from jkr.auto.baselines import Baseline
+from jkr.auto.level_effects import LevelEffects
 from jkr.auto.metric_learning import LinearMap
 from jkr.auto.neighborhoods import Index
 from jkr.auto.prepare import HeldOut, Scaling, Target
@@ -75,13 +76,14 @@ class Fitted(NamedTuple):
     """What the stages of `fit` found for one block of outputs, on the columns that vary."""
 
     metric: Metric
-    importance: Float[Array, " d"] | None
+    importance: Float[Array, " d"] | None  # by `Layout.owners`
     ends: Data  # two rows: the least and the greatest of each column, with the data's origin
     scaling: Scaling | None
     linear_map: LinearMap | None
     target: Target
     site_index: Index
     method: Adaptive | Baseline
+    level_effects: LevelEffects | None
     uncertainty: Uncertainty
     calibration: Float[Array, " 2"] | None  # of class probabilities
     reach: Float[Array, ""]  # a query farther than this from every site is extrapolated
@@ -104,7 +106,8 @@ class Model:
     """What `jkr.fit` returns: a pytree, which `jkr.save` and pickle can store.
 
     Attributes:
-        metric: the metric in use, as any `metric=` takes it, on the numeric columns of X.
+        metric: the metric in use, as any `metric=` takes it, on the columns that `jkr.encode` gives.
+        columns: the names of the columns of X, or None if it had none.
         classes: a classifier's labels, in the order of its probabilities.
         noise_correlation: `output`, between the noise of one row and of the next along a single
             column, as `fit` found it and allowed for it. It is 0 if `fit` found none.
@@ -114,9 +117,14 @@ class Model:
 
     metric: Metric
     fitted: tuple[Fitted, ...]
+    stand_ins: Float[Array, " d"] | None  # for the gaps in a query, if it may have any
     rows: Data  # with `settings`, all that it takes to fit again
     settings: Settings
     description: Description = static()
+
+    @property
+    def columns(self) -> tuple[Any, ...] | None:
+        return self.description.schema.names
 
     @property
     def classes(self) -> np.ndarray | None:

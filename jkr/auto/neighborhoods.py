@@ -20,6 +20,7 @@ from jkr._engine.distances import distances_to, offsets_to
 from jkr._engine.leave_out import LeftOut
 from jkr._engine.nearest import search
 from jkr._engine.tiles import over_queries
+from jkr.auto import axes
 from jkr.auto.prepare import (
     FOLDS,
     VALIDATION_ROWS,
@@ -72,7 +73,7 @@ class Queries(NamedTuple):
     """New points, or training rows that are each held out."""
 
     points: Float[Array, "m ..."]
-    standard: Float[Array, "m ..."]  # the same before the learned map
+    global_mean: Float[Array, "m k"] | None  # the global GP's, which needs no neighbours
     held_out: HeldOut
     nearest: Nearest
     rows: Int[Array, " m"] | None = None  # the places of the rows, if `loo_predict` is asking
@@ -116,9 +117,7 @@ def _principal_axes(sites: Sites, metric: Metric) -> Array:
     )
     if offsets.shape[1] <= 2:
         return xp.eye(offsets.shape[1])
-    centre = sites.weights @ offsets / sites.weights.sum()
-    offsets = safe_divide(offsets - centre, abs(offsets).max())
-    return xp.linalg.eigh((offsets.T * sites.weights) @ offsets)[1][:, ::-1][:, :_MAIN_AXES]
+    return axes.principal(offsets, sites.weights, _MAIN_AXES)
 
 
 def find(index: Index, queries: Array, held_out: HeldOut | None, count: int) -> Nearest:

@@ -20,14 +20,21 @@ T = TypeVar("T")
 MOST_FITS = 16  # past this many outputs, neighbouring ones share a fit
 
 
+def blocks(k: int, options: Options) -> np.ndarray:
+    """The outputs that share each fit. The last is filled up with copies of the last output."""
+    size = k if options.method != "adaptive" or options.classes else -(-k // MOST_FITS)
+    return np.arange(k + -k % size).clip(max=k - 1).reshape(-1, size)
+
+
 def split(data: Data, options: Options) -> list[Data]:
-    """Blocks of equally many outputs. The last is filled up with copies of the last output."""
-    k = data.y.shape[1]
-    if options.method != "adaptive" or options.classes or k == 1:
-        return [data]
-    size = -(-k // MOST_FITS)
-    blocks = np.arange(k + -k % size).clip(max=k - 1).reshape(-1, size)
-    return [dataclasses.replace(data, y=data.y[:, each], level=data.level[each]) for each in blocks]
+    """A row is absent from a block if it lacks any of its outputs."""
+
+    def block(outputs: np.ndarray) -> Data:
+        weights = data.weights * (1 if data.has_y is None else data.has_y[:, outputs].all(1))
+        y, level = data.y[:, outputs], data.level[outputs]
+        return dataclasses.replace(data, y=y, level=level, weights=weights, has_y=None)
+
+    return [block(each) for each in blocks(data.y.shape[1], options)]
 
 
 def each(function: Callable[[Any], T], blocks: Sequence[Any]) -> tuple[T, ...]:

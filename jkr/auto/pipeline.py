@@ -1,13 +1,14 @@
 """The stages of `fit`, in order. No name of a column or a class reaches them."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from jkr import _dependence as dependence
-from jkr._core.numerics import Array, cond, namespace, safe_divide, safe_sqrt, scan, take, unpermute
-from jkr._core.wild import column_moments
+from jkr._core.numerics import Array, cond, namespace, scan, take, unpermute
 from jkr._engine import copies, leave_out
 from jkr._engine.backend import to_numpy
 from jkr._engine.data import Data
@@ -15,6 +16,8 @@ from jkr.auto import (
     adaptive,
     baselines,
     forecast,
+    importance,
+    level_effects,
     metric_learning,
     neighborhoods,
     outputs,
@@ -22,49 +25,59 @@ from jkr.auto import (
     robust,
     uncertainty,
 )
-from jkr.auto.experts import local_gp
+from jkr.auto.aggregation import Answer
+from jkr.auto.embedding import Layout
+from jkr.auto.experts import global_gp, local_gp
 from jkr.auto.metric_learning import LinearMap, mapped
 from jkr.auto.model import Fitted, Options, Settings
 from jkr.auto.neighborhoods import Queries
 from jkr.auto.prepare import Scaling
-from jkr.metrics import Embedded, Linear, Metric, Scaled
+from jkr.metrics import Linear, Metric, Scaled
 from jkr.vsm import training
 from jkr.vsm.model import STABILIZER
 from jkr.vsm.step import Callback
 
 
+class _Task(NamedTuple):
+    """All that a fit is given besides its rows."""
+
+    scaling: Scaling | None
+    layout: Layout
+    settings: Settings
+    options: Options
+    callback: Callback | None
+
+
+class _Learned(NamedTuple):
+    linear_map: LinearMap | None = None
+    hyperparameters: local_gp.Hyperparameters | None = None
+    prior: global_gp.Prior | None = None
+    log_r: Array | None = None  # VSM's
+
+
 def fit(
-    data: Data, settings: Settings, *, options: Options, callback: Callback | None
+    data: Data, layout: Layout, settings: Settings, *, options: Options, callback: Callback | None
 ) -> tuple[Fitted, ...]:
     def fit_block(data: Data) -> Fitted:
         data, scaling = prepare.clean(data, given_metric=options.given_metric)
         data, first_copy = copies.merged(data)
-        if options.robust:
-            fitted = _fit_robustly(data, scaling, settings, options, callback)
-        else:
-            fitted, _ = _fit(data, scaling, settings, options, callback)
+        task = _Task(scaling, layout, settings, options, callback)
+        fitted = _fit_robustly(data, task) if options.robust else _fit(data, task)
         return fitted._replace(places=fitted.places[first_copy])
 
     return outputs.each(fit_block, outputs.split(data, options))
 
 
-def _fit(
-    data: Data,
-    scaling: Scaling | None,
-    settings: Settings,
-    options: Options,
-    callback: Callback | None,
-) -> tuple[Fitted, Queries]:
-    """The fit, and the validation rows."""
+def _fit(data: Data, task: _Task) -> Fitted:
+    scaling, layout, settings, options, _ = task
+
     # 1. Standardise, and merge equal rows into sites.
     standard, target, sites, rows = prepare.standardize(data, scaling, classes=options.classes)
     class_shares = target.level + target.mean if options.classes else None
 
     # 2. Learn the metric.
-    linear_map, hyperparameters, log_r = _learn(
-        standard, sites, rows, settings.seed, options, callback
-    )
-    points = mapped(linear_map, sites.points)
+    learned = _learn(standard, sites, rows, task)
+    points = mapped(learned.linear_map, sites.points)
 
     # 3. Index the sites, and find the neighbours of each validation row.
     is_adaptive = options.method == "adaptive"
@@ -73,79 +86,106 @@ def _fit(
     )
     held_out = prepare.validation_part(rows.held_out)
     own = take(points, held_out.site)
-    nearest = neighborhoods.find(index, own, held_out, adaptive.neighbors_for(hyperparameters))
-    queries = Queries(own, take(sites.points, held_out.site), held_out, nearest)
+    nearest = neighborhoods.find(index, own, held_out, adaptive.neighbors_for(learned.hyperparameters))
+    queries = Queries(own, None, held_out, nearest)
     rows = prepare.with_peaks(sites, rows, nearest.sites)
 
     # 4. Fit the experts, and weigh them by their leave-one-out errors.
     correlation = dependence.correlation(standard, rows.inlier_weight > 0) * (not options.classes)
     method: adaptive.Adaptive | baselines.Baseline
     if is_adaptive:
-        known = adaptive.Known(hyperparameters, class_shares, correlation, settings.min_bandwidth)
-        method, answer = adaptive.fit(index, rows, queries, sites.points, known)
+        gp, axes = None, 0 if learned.linear_map is None else points.shape[1]
+        if learned.prior is not None:
+            gp, means = global_gp.fit(learned.prior, sites, rows, class_shares)
+            queries = queries._replace(global_mean=means)
+        known = adaptive.Known(
+            learned.hyperparameters, gp, class_shares, correlation, settings.min_bandwidth, axes
+        )
+        method, answer = adaptive.fit(index, rows, queries, known)
     else:
-        standard = dataclasses.replace(standard, X=take(points, rows.held_out.site))
-        method, answer = baselines.fit(standard, log_r, settings.min_bandwidth, name=options.method)
+        moved = dataclasses.replace(standard, X=take(points, rows.held_out.site), codes=None)
+        method, answer = baselines.fit(
+            moved, learned.log_r, settings.min_bandwidth, name=options.method
+        )
 
     # 5. Calibrate the error bars on the same errors.
-    calibration = uncertainty.calibration(rows, answer, class_shares) if options.classes else None
-    metric = _on_users_columns(data.metric, scaling, linear_map)
+    def calibrated(answer: Answer) -> dict[str, Any]:
+        bars = uncertainty.fit(
+            index, rows, nearest, answer, target, correlation, classes=options.classes
+        )
+        power = uncertainty.calibration(rows, answer, class_shares) if options.classes else None
+        return {"held_out_answer": answer, "uncertainty": bars, "calibration": power}
+
+    metric = _on_users_columns(data.metric, scaling, learned.linear_map)
     fitted = Fitted(
         metric=data.checked(metric),
-        importance=data.checked(_importance(data, metric)),
+        importance=data.checked(importance.shares(data, metric, layout, method, sites)),
         ends=_ends(data),
         scaling=scaling,
-        linear_map=linear_map,
+        linear_map=learned.linear_map,
         target=target,
         site_index=index,
         method=method,
-        uncertainty=uncertainty.fit(
-            index, rows, nearest, answer, target, correlation, classes=options.classes
-        ),
-        calibration=calibration,
+        level_effects=None,
         reach=_reach(queries, rows),
         held_out=rows.held_out,
-        held_out_answer=answer,
         places=_places(data.weights),
+        **calibrated(answer),
     )
-    return fitted, queries
+    if standard.codes is None:
+        return fitted
+
+    # 6. Give what is left to the levels of large categories, and calibrate again.
+    residuals = rows.held_out.y - _held_out_means(fitted, data)
+    effects = level_effects.fit(standard.codes, residuals, rows)
+    answer = prepare.validation_part(effects.held_out).added_to(answer)
+    return fitted._replace(level_effects=effects, **calibrated(answer))
 
 
-def _learn(
-    data: Data,
-    sites: prepare.Sites,
-    rows: prepare.Rows,
-    seed: Array,
-    options: Options,
-    callback: Callback | None,
-) -> tuple[LinearMap | None, local_gp.Hyperparameters | None, Array | None]:
-    """The map, with the local GP's kernel or with VSM's ln r. One column has nothing to weigh."""
-    several = data.X[0].size > 1
-    if options.method == "adaptive" and several and data.metric.has_offsets:
-        learns_map = not options.given_metric
-        return *metric_learning.learn(sites, rows, data.metric, learns_map, seed, callback), None
-    if options.method == "vsm" and several and not options.given_metric:
-        params, _ = to_numpy(training.fit_rows(data, None, STABILIZER, seed, callback=callback))
-        return LinearMap(namespace(params.log_r).exp(params.log_weights), None), None, params.log_r
-    return None, None, None
+def _learn(data: Data, sites: prepare.Sites, rows: prepare.Rows, task: _Task) -> _Learned:
+    """One column has nothing to weigh, and needs neither GP."""
+    options, seed, metric = task.options, task.settings.seed, data.metric
+    if data.X[0].size == 1:
+        return _Learned()
+    if options.method == "vsm" and not options.given_metric:
+        params, _ = to_numpy(training.fit_rows(data, None, STABILIZER, seed, callback=task.callback))
+        stretch = namespace(params.log_r).exp(params.log_weights)
+        return _Learned(LinearMap(stretch, None), log_r=params.log_r)
+    if options.method != "adaptive" or not metric.has_offsets:
+        return _Learned()
+    prior = strengths = None
+    if not options.given_metric:
+        prior = global_gp.learn(sites, rows, task.layout, seed)
+        strengths = prior.strengths
+    elif metric.has_coordinates:
+        prior = global_gp.learn(sites, rows, metric, seed)
+    if options.given_metric and data.X[0].size > local_gp.MOST_AXES:
+        return _Learned(prior=prior)
+    learned = metric_learning.learn(sites, rows, metric, strengths, seed, task.callback)
+    return _Learned(*learned, prior)
 
 
-def _fit_robustly(
-    data: Data,
-    scaling: Scaling | None,
-    settings: Settings,
-    options: Options,
-    callback: Callback | None,
-) -> Fitted:
+def _held_out_means(fitted: Fitted, data: Data) -> Float[Array, "n k"]:
+    """At each of the shuffled rows, in standard y."""
+    known = fitted.held_out_answer.mean
+    if len(known) == len(data.X):
+        return known
+    xp, target, rest = namespace(known), fitted.target, slice(len(known), None)
+    asked = forecast.plain(take(data.X, leave_out.shuffled(data.weights)[rest]))
+    found = forecast.forecast(fitted, asked._replace(rows=xp.arange(len(data.X))[rest]))
+    shares = 0 if fitted.calibration is None else target.level + target.mean
+    return xp.concatenate([known, found.prediction.mean - shares])
+
+
+def _fit_robustly(data: Data, task: _Task) -> Fitted:
     """Fits the rows that are plainly sound, judges all by that fit, and fits again."""
-    standard = prepare.scaled(scaling, data.X)
+    standard = prepare.scaled(task.scaling, data.X)
 
     def one_pass(trusted: Array, judge: Array) -> tuple[Array, Fitted]:
-        kept = data.reweighted(data.weights * trusted)
-        fitted, _ = _fit(kept, scaling, settings, options, callback)
+        fitted = _fit(data.reweighted(data.weights * trusted), task)
 
         def judged() -> Array:
-            asked = forecast.plain(data.X)._replace(rows=fitted.places)
+            asked = forecast.plain(data.X)._replace(codes=data.codes, rows=fitted.places)
             (found, noise, _), target = forecast.forecast(fitted, asked), fitted.target
             residuals = data.y + (data.level - target.level) - target.mean - target.sd * found.mean
             index = robust.neighbors(data, mapped(fitted.linear_map, standard))
@@ -165,7 +205,7 @@ def _on_users_columns(
         return metric
     if linear_map is None or linear_map.mixing is None:
         return Scaled(mapped(linear_map, scaling.inverse_sd))
-    return Linear(mapped(linear_map, namespace(scaling.mean).diag(scaling.inverse_sd)).T)
+    return Linear(linear_map.mixing.T * (scaling.inverse_sd * linear_map.stretch))
 
 
 def _places(weights: Array) -> Array:
@@ -175,16 +215,7 @@ def _places(weights: Array) -> Array:
 
 def _ends(data: Data) -> Data:
     X = namespace(data.X).stack([data.X.min(0), data.X.max(0)])
-    return dataclasses.replace(data, X=X, y=data.y[:2], weights=data.weights[:2], groups=None)
-
-
-def _importance(data: Data, metric: Metric) -> Array | None:
-    """How far one standard deviation of each column moves a point, as shares of 1."""
-    if not isinstance(metric, Embedded):
-        return None
-    moves = metric.embed(namespace(data.X).diag(column_moments(data.X, data.weights)[1]))
-    lengths = safe_sqrt((safe_divide(moves, abs(moves).max()) ** 2).sum(1))
-    return safe_divide(lengths, lengths.sum())
+    return dataclasses.replace(data, X=X, y=data.y[:2], weights=data.weights[:2], groups=None, codes=None)
 
 
 def _reach(queries: Queries, rows: prepare.Rows) -> Array:

@@ -11,19 +11,20 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jkr._boundary import calling, inputs, precision, tables
+from jkr._boundary import calling, inputs, precision
 from jkr._core import devices
 from jkr._core.arrays import positive, require, scalar, to_float
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import is_traced, namespace, segment_sum
 from jkr._engine import tree
 from jkr._engine.backend import to_numpy
-from jkr.auto import forecast, outputs
+from jkr.auto import forecast, outputs, reading
 from jkr.auto.forecast import Asked
 from jkr.auto.model import Fitted, Model, Prediction, Slope
 from jkr.status import Status
 
 _ONE_BY_ONE = 32
+_MOST_SLOPES = 4096  # columns. A stencil holds five times their square
 
 
 def predict(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Prediction:
@@ -33,7 +34,7 @@ def predict(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Predicti
     trend with a growing `stderr`; where that cannot be trusted, the status has `EXTRAPOLATED`.
     `mesh` splits the queries among its devices.
     """
-    return _run(_predictions, model, *_read(_checked(model), queries), mesh=mesh)
+    return _run(_predictions, model, *reading.queries(_checked(model), queries), mesh=mesh)
 
 
 def predict_quantiles(
@@ -71,7 +72,7 @@ def predict_quantiles(
         raise ValueError(f"levels must have shape (L,), with L at least 1; got {levels.shape}")
     require(levels < 1, levels, "levels", "must be below 1, as in 0.95")
     _refuse_if_y_is_lost(model)
-    asked, batch = _read(model, queries)
+    asked, batch = reading.queries(model, queries)
     if weights is not None:
         weights = _relative_weights(model, weights, batch)
     return _run(_quantiles, model, asked, batch, levels, weights, mesh=mesh)
@@ -113,14 +114,15 @@ def predict_slope(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Sl
     """
     if not _checked(model).metric.has_offsets:
         raise TypeError("model has a metric with no offsets, and so no slope")
-    (asked, batch), schema = _read(model, queries), model.description.schema
+    if model.rows.X.shape[1] > _MOST_SLOPES:
+        raise ValueError(f"predict_slope takes up to {_MOST_SLOPES:,} columns; use jax.grad of predict")
+    (asked, batch), schema = reading.queries(model, queries), model.description.schema
     found = to_numpy(_run(_slopes, model, asked, batch, mesh=mesh, fuses=False))
 
     def in_all_columns(field: Array) -> Array:
         xp = namespace(field)
-        field = xp.moveaxis(
-            schema.with_constant_columns(xp.moveaxis(field, len(batch), -1)), -1, len(batch)
-        )
+        field = reading.with_constant_columns(xp.moveaxis(field, len(batch), -1), schema)
+        field = xp.moveaxis(field[..., : schema.width], -1, len(batch))
         return field.reshape(batch + schema.point + model.description.output)
 
     with own_settings():
@@ -140,8 +142,9 @@ def loo_predict(model: Model, *, mesh: Mesh | None = None) -> Prediction:
         >>> bool(residuals.std() >= y.std())
         True
     """
-    points = to_numpy(_checked(model).rows.X)
-    return _run(_held_out, model, forecast.plain(points), points.shape[:1], mesh=mesh)
+    points, codes = to_numpy((_checked(model).rows.X, model.rows.codes))
+    asked = forecast.plain(points)._replace(codes=codes)
+    return _run(_held_out, model, asked, points.shape[:1], mesh=mesh)
 
 
 def predict_labels(model: Model, queries: Any) -> np.ndarray:
@@ -158,7 +161,7 @@ def predict_or_raise(model: Model, queries: Any) -> Prediction:
     A few queries are taken one by one, so that each gets the same bits as it would alone.
     """
     _refuse_if_y_is_lost(_checked(model))
-    asked, batch = _read(model, queries)
+    asked, batch = reading.queries(model, queries)
     if 1 < math.prod(batch) <= _ONE_BY_ONE:
         rows = (operator.itemgetter(slice(i, i + 1)) for i in range(len(asked.points)))
         parts = [_run(_predictions, model, jax.tree.map(row, asked), (1,)) for row in rows]
@@ -177,19 +180,41 @@ def predict_or_raise(model: Model, queries: Any) -> Prediction:
 
 
 def feature_importance(model: Model) -> Array:
-    """`(d,)` shares of 1: how far a standard deviation of each column moves a point in the metric.
+    """Shares of 1, one for each column of X: how much the model relies on it.
 
-    The indicators of a categorical column are summed. Columns that say the same share the credit.
+    For the global GP that is how far its mean moves when the column is another row's. For the local
+    experts it is how far a standard deviation of the column moves a point in the metric. Each counts
+    by its weight in the model. Columns that say the same share the credit.
     """
     blocks: list[Any] = [each.importance for each in _checked(model).fitted]
     schema = model.description.schema
     if blocks[0] is None:
         raise TypeError("model has a metric with no column weights; fit it with metric=None")
-    if schema.columns is None and schema.varying is None and len(blocks) == 1:
-        return blocks[0]
-    shares = schema.with_constant_columns(sum(to_numpy(blocks)) / len(blocks))
-    owners = schema.owners()
-    return calling.on_device(segment_sum(shares, owners, owners[-1] + 1))
+    shares, owners = sum(to_numpy(blocks)) / len(blocks), schema.owners()
+    in_use = np.unique(reading.in_use(owners, schema))
+    return calling.on_device(segment_sum(shares[: len(in_use)], in_use, owners.max() + 1))
+
+
+def encode(model: Model, table: Any) -> Array:
+    """The numbers that `predict` and its companions take for a table, as under `jit`. Host only.
+
+    A number stays as it is, a gap is NaN, a time becomes seconds, and a category an indicator for
+    each level. `model.metric` measures these columns.
+
+    Example:
+        >>> import jax
+        >>> table = np.array([["red", 1.0], ["blue", 2.0], ["red", None]] * 5, object)
+        >>> model = jkr.fit(table, [1.0, 5.0, 2.0] * 5)
+        >>> jkr.encode(model, table[1:3])
+        Array([[ 1.,  0.,  2.],
+               [ 0.,  1., nan]], dtype=float32)
+        >>> jax.jit(jkr.predict)(model, jkr.encode(model, table[1:3])).mean.round()
+        Array([5., 2.], dtype=float32)
+    """
+    schema = _checked(model).description.schema
+    array = reading.encoded(table, schema)
+    inputs.batch_shape(array.shape, schema.point, "n")
+    return calling.on_device(to_float(array) if array.dtype.kind == "f" else array)
 
 
 def _checked(model: Model) -> Model:
@@ -278,20 +303,3 @@ def _quantiles(blocks: Blocks, asked: Asked, levels: Array, weights: Any, *, k: 
     return outputs.side_by_side(found, k).reshape(len(found[0]), *levels.shape, k)
 
 
-def _read(model: Model, queries: Any) -> tuple[Asked, tuple[int, ...]]:
-    """Flat queries in the model's columns, and their batch shape."""
-    schema, ends = model.description.schema, model.fitted[0].ends
-    array, unseen = tables.read_queries(queries, schema)
-    batch = inputs.batch_shape(array.shape, schema.point, "n")
-    m, rounded = math.prod(batch), not inputs.is_exact(array)
-    array = array.reshape(m, math.prod(schema.point))
-    if schema.varying is not None:
-        xp = namespace(array)
-        finite = xp.isfinite(array).all(1, keepdims=True)
-        array = xp.where(finite, array[:, list(schema.varying)], np.nan)
-    points = inputs.about_the_origin(ends, array.reshape(m, *ends.X.shape[1:]))
-    origin = np.zeros((), points.dtype)
-    if rounded and ends.metric.shift_invariant:
-        origin = to_numpy(ends.origin)[0] + to_float(np.asarray(schema.origins()))
-    rounded_at = namespace(origin).broadcast_to(origin, points.shape)
-    return Asked(points, np.full(m, unseen), rounded_at), batch

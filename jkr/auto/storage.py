@@ -18,14 +18,16 @@ from jkr._boundary import calling, inputs, literals
 from jkr._boundary.tables import Column, Schema
 from jkr._core.arrays import to_float
 from jkr._core.numerics import is_traced
-from jkr._engine.data import Data
+from jkr._engine.data import PER_ROW, Data
 from jkr.auto import (
     adaptive,
     aggregation,
     api,
     baselines,
+    embedding,
     format1,
     gaps,
+    level_effects,
     metric_learning,
     neighborhoods,
     pools,
@@ -33,14 +35,14 @@ from jkr.auto import (
     quantiles,
     uncertainty,
 )
-from jkr.auto.experts import global_gp, local_gp
+from jkr.auto.experts import global_gp, local_gp, marginal_likelihood, warping
 from jkr.auto.model import Description, Fitted, Model, Options, Settings
 from jkr.metrics import Metric, MetricLike
 
 FORMAT = 2
-ESTIMATOR = 2  # raise it with any change to what `fit` finds; older files are then fitted again
+ESTIMATOR = 3  # raise it with any change to what `fit` finds; older files are then fitted again
 
-_ROWS = ("X", "y", "weights", "groups", "origin", "level")
+_ROWS = (*PER_ROW, "origin", "level")
 _PARTS = {
     each.__name__: each
     for each in (
@@ -54,6 +56,8 @@ _PARTS = {
         ),
         *(metric_learning.LinearMap, neighborhoods.Index, aggregation.Aggregation),
         *(adaptive.Adaptive, adaptive.Experts, global_gp.GlobalGP, local_gp.Hyperparameters),
+        *(embedding.Embedding, marginal_likelihood.Kernel, warping.Warp, warping.Unwarping),
+        *(level_effects.LevelEffects, level_effects.Shifts),
         *(baselines.Global, baselines.Lepski, baselines.Vsm, lepski.Rule),
         *(uncertainty.Uncertainty, uncertainty.Clusters, *metrics.BUILT_IN.values()),
     )
@@ -134,15 +138,15 @@ def _pack(model: Model, objects: list[Any] | None) -> dict[str, Any]:
         "output": output,
         "labels": literals.written(labels, objects),
         "estimator": ESTIMATOR,
-        "fitted": _written((model.metric, model.fitted), arrays),
+        "fitted": _written((model.metric, model.fitted, model.stand_ins), arrays),
     }
     arrays["jkr"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
     return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
 
 
 def _unpack(header: dict[str, Any], arrays: dict[str, Any], objects: list[Any]) -> Model:
-    names, columns, point, varying = literals.read(header["schema"], objects)
-    schema = Schema(names, columns and tuple(Column(*each) for each in columns), point, varying)
+    names, columns, *rest = literals.read(header["schema"], objects)
+    schema = Schema(names, columns and tuple(Column(*each) for each in columns), *rest)
     labels = literals.read(header["labels"], objects)
     description = Description(Options(**header["options"]), schema, tuple(header["output"]), labels)
     parameters = [arrays[name] for name in ("metric 0", "metric 1") if name in arrays]
@@ -152,9 +156,9 @@ def _unpack(header: dict[str, Any], arrays: dict[str, Any], objects: list[Any]) 
     settings = Settings(arrays["seed"], to_float(arrays.get("min_bandwidth", 0 * arrays["seed"])))
     if header["estimator"] != ESTIMATOR or rows.y.dtype != to_float(0).dtype:
         return _fit_again(rows, settings, description)
-    metric, fitted = _read(header["fitted"], arrays, given)
+    found = _read(header["fitted"], arrays, given)
     rows = dataclasses.replace(rows, valid=np.ones(rows.weights.shape[:-1], bool))
-    return Model(*calling.on_device((metric, fitted, rows, settings)), description)
+    return Model(*calling.on_device((*found, rows, settings)), description)
 
 
 def _fit_again(rows: Data, settings: Settings, description: Description) -> Model:
@@ -165,9 +169,9 @@ def _fit_again(rows: Data, settings: Settings, description: Description) -> Mode
         return calling.on_device(jax.tree.map(lambda *leaves: np.stack(leaves), *models))
     X = rows.X + rows.origin.astype(float).sum(0) if rows.X.dtype.kind == "f" else rows.X
     y = rows.y.astype(float) + rows.level
-    return api.fit_rows(
-        inputs.rows(X, y, rows.metric, rows.weights, rows.groups), settings, description
-    )
+    data = inputs.rows(X, y, rows.metric, rows.weights, rows.groups)
+    data = dataclasses.replace(data, codes=rows.codes, has_y=rows.has_y)
+    return api.fit_rows(data, settings, description)
 
 
 def _name_of(metric: Metric) -> str | None:

@@ -1,150 +1,255 @@
-"""Global Gaussian processes by Nyström's method: the experts for what is smooth everywhere.
+"""The global expert: one Gaussian process on all the sites, in an embedding of the columns.
 
-Two have Gaussian kernels in the learned metric. The third has a Laplace kernel on the standardised
-columns, in case the metric overfits.
+On a few thousand sites it is exact. On more it is Nyström's approximation, at a cost linear in n.
 """
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float, Int
 
 from jkr._core.numerics import (
     Array,
+    inverse,
     namespace,
+    only,
     safe_argmin,
     safe_divide,
     safe_sqrt,
+    segment_sum,
     stop_gradient,
+    take,
     whitening,
 )
-from jkr._dependence import long_run_factor
-from jkr._engine.backend import map_each, stage
-from jkr.auto.experts import Estimates, onto_simplex
+from jkr._engine.backend import map_each, tile_size
+from jkr._engine.tiles import over_queries
+from jkr.auto import embedding
+from jkr.auto.embedding import Embedding, Layout
+from jkr.auto.experts import Estimates, marginal_likelihood, onto_simplex, warping
+from jkr.auto.experts.marginal_likelihood import Kernel, Observed
 from jkr.auto.neighborhoods import Neighborhood
-from jkr.auto.prepare import HeldOut, Sites
-from jkr.metrics import Embedded
+from jkr.auto.prepare import FOLDS, Rows, Sites, validation_part
+from jkr.metrics import Metric
 
-_WIDTHS = (0.5, 1.0, 2.0)  # in multiples of the points' spread
-_IS_LAPLACE = (False, False, True)
-_MOST_SITES = 16384
-_PENALTIES = 10.0 ** np.arange(-5, 2.1, 0.5)
-_SHARPENINGS = 2.0 ** np.arange(0, 3.1, 0.5)
+PLACE = -2  # among the experts
+_MOST_EXACT, _LANDMARKS = 3100, 1024  # sites
+_TRAINING_SITES = 8192
+_SHARPENINGS = 2.0 ** np.arange(0, 3.1, 0.25)
+
+
+class Prior(NamedTuple):
+    """What the marginal likelihood chose."""
+
+    embedding: Embedding  # with the learned scales
+    kernel: Kernel
+    warp: warping.Warp | None  # of a single output
+    strengths: Float[Array, " d"]  # how far each column spreads the sites in the embedding
 
 
 class GlobalGP(NamedTuple):
-    """A kernel ridge, in the eigenvectors of its features. The three stack on a first axis."""
-
-    centre: Float[Array, " d"]
-    width: Float[Array, ""]
-    is_laplace: Bool[Array, ""]
-    landmarks: Float[Array, "L d"]  # centred, and over the width
-    basis: Float[Array, "L L"]  # from kernel values to orthogonal features
-    eigenvalues: Float[Array, " L"]
-    penalty: Float[Array, ""]  # λ
-    coefficients: Float[Array, "L k"]
-    sharpening: Float[Array, ""]
+    embedding: Embedding
+    kernel: Kernel
+    landmarks: Float[Array, "L F"]
+    coefficients: Float[Array, "L folds k"]  # under groups, without each fold and then with all
+    unwarping: warping.Unwarping | None
+    sharpening: Float[Array, ""]  # for classes, whose least squares are timid
+    variances: Float[Array, " sites"]  # of the mean at each site without it, over the noise
 
 
-def inputs(metric: Embedded, points: Array, standard: Array) -> Float[Array, "3 m d"]:
-    """Each expert's coordinates, from the points after the learned map and before it."""
-    return metric.embed(namespace(points).stack([points, points, standard]))
+def learn(sites: Sites, rows: Rows, columns: Layout | Metric, seed: Array) -> Prior:
+    """In the user's `columns`, or in the coordinates of a given metric."""
+    sites, rows = validation_part((sites, rows))
+    xp, y, warps = namespace(sites.y), rows.held_out.y, None
+    versions, log_slopes = _in_one_scale(y, rows.inlier_weight)[:, None], xp.zeros(1, y.dtype)
+    if y.shape[1] == 1:
+        warps = warping.candidates(y, rows.inlier_weight)
+        versions = warps(y)[..., None]
+        log_slopes = safe_divide(rows.counted @ warps.log_slope(y), rows.counted.sum())
+    observed = _at_sites(sites, rows, versions)
+    observed = jax.tree.map(lambda field: field[:_TRAINING_SITES], observed)
+
+    points, present, d = observed.points, observed.weights > 0, 1
+    if isinstance(columns, Layout):
+        embed, d = embedding.of_columns(columns, points, present), points.shape[1]
+    else:
+        embed = embedding.of_metric(columns, points, present)
+    observed = observed._replace(points=embed(points))
+    kernel, scales, best = marginal_likelihood.train(observed, log_slopes, embed.blocks, d, seed)
+    spreads = present.astype(y.dtype) @ observed.points**2 * scales**2
+    return Prior(
+        embed._replace(scale=embed.scale * scales),
+        kernel,
+        jax.tree.map(lambda field: field[best], warps),
+        safe_sqrt(segment_sum(spreads, embed.columns, d)),
+    )
 
 
-@stage
+def _in_one_scale(y: Array, weights: Array) -> Array:
+    """With a variance of 1 on average over the outputs, which one-hot classes lack."""
+    return safe_divide(y, safe_sqrt((weights @ y**2).mean() / weights.sum()))
+
+
+def _at_sites(sites: Sites, rows: Rows, values: Array) -> Observed:
+    site, n, shape = rows.held_out.site, len(sites.y), (-1,) + (1,) * (values.ndim - 1)
+    weights = segment_sum(rows.inlier_weight, site, n)
+    sums = segment_sum(rows.inlier_weight.reshape(shape) * values, site, n)
+    groups = None if rows.groups is None else sites.labels
+    return Observed(sites.points, safe_divide(sums, weights.reshape(shape)), weights, groups)
+
+
 def fit(
-    points: Float[Array, "3 n d"], sites: Sites, class_shares: Array | None, correlation: Array
-) -> GlobalGP:
-    """Leave-one-out picks λ; and for classes, whose least squares are timid, a sharpening."""
-    xp, y, weights = namespace(points), sites.y[:_MOST_SITES], sites.weights[:_MOST_SITES]
-    count = min(512, 32 * points.shape[2] ** 2)
-    present = weights[:count] > 0
+    prior: Prior, sites: Sites, rows: Rows, class_shares: Array | None
+) -> tuple[GlobalGP, Float[Array, "m k"]]:
+    """The GP on the validation rows, and its mean at each of them when that is held out."""
+    sites, rows = validation_part((sites, rows))
+    xp, (site, y, weight, label, fold) = namespace(sites.y), rows.held_out
+    values = y if prior.warp is None else xp.hstack([prior.warp(y), y])
+    observed = _at_sites(sites, rows, values)
+    folds = None
+    if rows.groups is not None:
+        folds = segment_sum(xp.stack([fold, 0 * fold + 1], 1), site, len(sites.y))
+        folds = folds[:, 0] // folds[:, 1].clip(1)
+    solve = _exactly if len(sites.y) <= _MOST_EXACT else _by_landmarks
+    landmarks, coefficients, means, variances = solve(prior, observed, folds)
 
-    def fit_one(each: tuple[Array, Array, Array]) -> GlobalGP:
-        points, factor, is_laplace = each
-        centre = weights @ points / weights.sum()
-        size = abs(points - centre).max()
-        squares = (safe_divide(points - centre, size) ** 2).sum(1)
-        width = factor * size * safe_sqrt(weights @ squares / weights.sum())
-        points = safe_divide(points - centre, width)
-        cross = _kernel(points[:count], points, is_laplace)
-        gram = cross[:, :count] * (present[:, None] & present)
-        whiten = whitening(gram + xp.diag(1e-6 * (present.sum() + 10) + ~present)) * present
-        features = whiten.astype(y.dtype) @ cross
-        eigenvalues, vectors = xp.linalg.eigh((features * weights) @ features.T)
-        eigenvalues, features = eigenvalues.clip(0), vectors.T @ features
+    # Where a held-out row leaves others at its site, they are observed too.
+    total, taken = observed.weights[site], weight * (rows.inlier_weight > 0)
+    left = xp.where((label < 0) & (total - taken > 1e-4 * total), total - taken, 0)
+    sums = (total[:, None] * observed.y[site] - taken[:, None] * values) * (left > 0)[:, None]
+    held_out = (means[site] + variances[site, None] * sums) / (1 + variances[site] * left)[:, None]
 
-        projected = features @ (weights[:, None] * y)
-        penalties = _PENALTIES.astype(y.dtype) + 2e-7 * eigenvalues[-1]
-        shrinks = 1 / (eigenvalues + penalties[:, None])
-        leverages = weights * (shrinks @ features**2)
-        fitted = (shrinks[:, None] * projected.T).reshape(-1, len(features)) @ features
-        guesses = _left_out(fitted.reshape(len(shrinks), *y.T.shape), leverages[:, None], y.T)
-        # Under dependent noise, a held-out row's neighbours give some of its noise away.
-        optimism = 2 * (long_run_factor(correlation) - 1) * leverages.sum(1) / (weights > 0).sum()
-        best = safe_argmin(((guesses - y.T) ** 2).sum(1) @ weights * xp.exp(optimism.clip(0, 20)))
-        return GlobalGP(
-            centre=centre,
-            width=width,
-            is_laplace=is_laplace,
-            landmarks=points[:count],
-            basis=whiten.T.astype(y.dtype) @ vectors,
-            eigenvalues=eigenvalues,
-            penalty=penalties[best],
-            coefficients=shrinks[best][:, None] * projected,
-            sharpening=_sharpening(guesses[best].T, y, weights, class_shares),
-        )
+    counted, unwarping = rows.precision * rows.counted, None
+    if prior.warp is not None:
+        unwarping = warping.unwarping(prior.warp, held_out, y, counted)
+    sharpening = _sharpening(held_out, y, counted, class_shares)
+    variances = variances / (1 + variances * observed.weights)
+    gp = GlobalGP(*prior[:2], landmarks, coefficients, unwarping, sharpening, variances)
+    return gp, _linked(gp, held_out)
 
-    kinds = np.array(_WIDTHS, y.dtype), np.array(_IS_LAPLACE)
-    return map_each(fit_one, (points[:, :_MOST_SITES], *kinds))
+
+Solution = tuple[Array, Array, Array, Array]  # landmarks, coefficients, held-out means, variances
+
+
+def _exactly(prior: Prior, sites: Observed, folds: Int[Array, " n"] | None) -> Solution:
+    """The inverse's diagonal leaves out a site, and its diagonal blocks a fold."""
+    xp, kernel = namespace(sites.y), prior.kernel
+    sites = sites._replace(points=prior.embedding(sites.points))
+    precision = inverse(kernel.gram(sites)[0])
+    alpha, diagonal = precision @ sites.y, xp.diagonal(precision)
+    variances = (safe_divide(1, diagonal) - kernel.variances(sites)).clip(0)
+    variances = variances / (kernel.noise + kernel.rounding(sites.points))
+    if folds is None:
+        residuals, coefficients = safe_divide(alpha, diagonal[:, None], sites.y), alpha[:, None]
+    else:
+        residuals = inverse(precision * (folds[:, None] == folds)) @ alpha
+        by_fold = (folds[:, None] == np.arange(FOLDS + 1))[..., None] * residuals[:, None]
+        coefficients = alpha[:, None] - xp.tensordot(precision, by_fold, 1)
+    return sites.points, coefficients, sites.y - residuals, variances
+
+
+def _by_landmarks(prior: Prior, sites: Observed, folds: Int[Array, " n"] | None) -> Solution:
+    """Ridge regression on features of the first sites. What they miss of k counts as noise."""
+    xp, kernel = namespace(sites.y), prior.kernel
+    first = jax.tree.map(lambda field: field[:_LANDMARKS], sites._replace(groups=None))
+    first = first._replace(points=prior.embedding(first.points))
+    whiten = whitening(kernel._replace(noise=0 * kernel.noise).gram(first)[0]) * (first.weights > 0)
+    features = _in_tiles(lambda p: kernel(prior.embedding(p), first.points) @ whiten.T, sites.points)
+    missed = 1 + kernel.matern + kernel.gaussian - xp.einsum("nl,nl->n", features, features)
+    missed = missed.clip(0).mean(where=sites.weights > 0) + kernel.rounding(first.points).mean()
+    noise = kernel.noise + (folds is not None) * kernel.group
+    roots = xp.sqrt(safe_divide(sites.weights, noise + missed * sites.weights))[:, None]
+
+    def normal_equations(features: Array, roots: Array, y: Array) -> tuple[Array, Array]:
+        features = roots * features
+        return features.T @ features, features.T @ (roots * y)
+
+    gram, sums = normal_equations(features, roots, sites.y)
+    gram = gram + xp.diag(1 + 2e-6 * xp.diagonal(gram))
+    covariance = inverse(gram)
+    beta = covariance @ sums
+    variances = _in_tiles(lambda tile: ((tile @ covariance) * tile).sum(1), features).clip(0)
+    kept = (1 - roots**2 * variances[:, None]).clip(1e-3)  # 1 − the leverage
+    if folds is None:
+        means, beta = sites.y - (sites.y - features @ beta) / kept, beta[:, None]
+    else:
+
+        def without(fold: Array) -> Array:
+            its_gram, its_sums = normal_equations(*only(folds == fold, (features, roots, sites.y)))
+            return inverse(gram - its_gram) @ (sums - its_sums)
+
+        beta = xp.vstack([map_each(without, xp.arange(FOLDS)), beta[None]]).swapaxes(0, 1)
+        means = _of_folds(xp.tensordot(features, beta, 1), folds)
+    variances = variances / kept[:, 0] / (noise + missed)
+    return first.points, xp.tensordot(whiten.T, beta, 1), means, variances
+
+
+def _in_tiles(function: Any, per_query: Any) -> Any:
+    sizes = {"tile": 256, "traced_tile": tile_size(4 * _MOST_EXACT), "numpy_below": np.inf}
+    return over_queries(lambda _, tile: function(tile), None, per_query, **sizes)  # type: ignore[arg-type]
+
+
+def _of_folds(values: Float[Array, "m folds k"], folds: Array) -> Float[Array, "m k"]:
+    places = folds.clip(0, values.shape[1] - 1)[:, None, None]
+    return namespace(values, places).take_along_axis(values, places, 1)[:, 0]
 
 
 def _sharpening(guesses: Array, y: Array, weights: Array, class_shares: Array | None) -> Array:
     xp = namespace(guesses)
     if class_shares is None:
         return xp.ones((), y.dtype)
+    guesses, y, weights = jax.tree.map(lambda field: field[:8192], (guesses, y, weights))
+
+    def risk(factor: Array) -> Array:
+        trial = onto_simplex(class_shares + factor * guesses) - class_shares
+        return ((trial - y) ** 2).sum(1) @ weights
+
     factors = xp.asarray(_SHARPENINGS, y.dtype)
-    trials = onto_simplex(class_shares + factors[:, None, None] * guesses) - class_shares
-    return factors[safe_argmin(((trials - y) ** 2).sum(2) @ weights)]
+    return factors[safe_argmin(map_each(risk, factors))]
 
 
-def predict(
-    gp: GlobalGP, points: Float[Array, "3 m d"], held_out: HeldOut, near: Neighborhood
-) -> Estimates:
-    """A held-out row is taken out by its leverage."""
-    xp = namespace(points)
-    points = safe_divide(points - gp.centre[:, None], gp.width[:, None, None])
-    features = _kernel(points, gp.landmarks, gp.is_laplace[:, None, None]) @ gp.basis
-    shrink = 1 / (gp.eigenvalues + gp.penalty[:, None])
-    sums = features**2 @ xp.stack([shrink, gp.eigenvalues * shrink**2], 2)
-    leverage = sums[..., :1] * (held_out.weight * (held_out.site < _MOST_SITES))[:, None]
-    mean = gp.sharpening[:, None, None] * _left_out(
-        features @ gp.coefficients, leverage, held_out.y
-    )
-    variance = sums[..., 1].T
-    return Estimates(mean.swapaxes(0, 1), variance, _radius(variance, near, points.shape[2]))
+def _linked(gp: GlobalGP, means: Array) -> Array:
+    return gp.sharpening * means if gp.unwarping is None else gp.unwarping(means)
 
 
-def _radius(variance: Float[Array, "m C"], near: Neighborhood, d: int) -> Float[Array, "m C"]:
+def mean(gp: GlobalGP, points: Float[Array, "m d"], folds: Int[Array, " m"]) -> Float[Array, "m k"]:
+    """At standardised points. Under groups, each does without its fold."""
+
+    def on_tile(tile: tuple[Array, Array]) -> Array:
+        values = gp.kernel(gp.embedding(tile[0]), gp.landmarks)
+        return _of_folds(namespace(values).tensordot(values, gp.coefficients, 1), tile[1])
+
+    return _linked(gp, _in_tiles(on_tile, (points, folds)))
+
+
+def sensitivities(gp: GlobalGP, points: Array, weights: Array) -> Float[Array, " d"]:
+    """By owner: to first order, how far the mean moves when a column is another site's."""
+    xp, z, coefficients = namespace(points), gp.embedding(points), gp.coefficients[:, -1]
+    _, decay, _, gaussian = gp.kernel.terms(z, gp.landmarks)
+    by_square = -1.5 * decay - gp.kernel.rate / 2 * gaussian
+    others = take(z, (np.arange(len(z)) + 1) % xp.maximum((weights > 0).sum(), 1))
+
+    def of_output(alpha: Array) -> Array:
+        pulls = by_square * alpha
+        changes = 2 * (pulls.sum(1)[:, None] * z - pulls @ gp.landmarks) * (others - z)
+        owners = gp.embedding.blocks // len(embedding.KINDS)
+        return segment_sum(changes.T, owners, points.shape[1]) ** 2 @ weights
+
+    outputs = coefficients.T[: 1 if gp.unwarping is not None else 16]
+    return safe_sqrt(map_each(of_output, outputs).sum(0))
+
+
+def estimates(means: Array, variance: Float[Array, "m 1"], near: Neighborhood) -> Estimates:
+    return Estimates(means[:, None], variance, _radius(variance, near))
+
+
+def _radius(variance: Float[Array, "m 1"], near: Neighborhood) -> Float[Array, "m 1"]:
     """A fit can be far narrower than its kernel. Its bandwidth holds its effective rows."""
     xp, needed, weights = namespace(variance), 1.2 * safe_divide(1, variance), near.weights
     held = weights @ np.tri(weights.shape[1], dtype=weights.dtype).T
     steps = xp.diff(near.distances, prepend=0).clip(0).astype(weights.dtype)
     # Each neighbour widens the radius by its step, or by the part of it that is still needed.
-    parts = safe_divide(needed[..., None] - (held - weights)[:, None], weights[:, None]).clip(0, 1)
+    parts = safe_divide(needed - (held - weights), weights).clip(0, 1)
     parts = xp.where(np.arange(weights.shape[1]) == 0, 1, parts)
-    beyond = xp.maximum(safe_divide(needed, held[:, -1:]), 1) ** (1 / d)
-    return stop_gradient((parts @ steps[..., None])[..., 0] * beyond)
-
-
-def _left_out(fitted: Array, leverage: Array, y: Array) -> Array:
-    """The fit without a row. Near leverage 1 only rounding is left, and the mean stands in."""
-    xp = namespace(fitted)
-    return safe_divide(fitted - leverage * y, xp.where(leverage < 0.998, 1 - leverage, 0))
-
-
-def _kernel(left: Array, right: Array, is_laplace: Any) -> Array:
-    xp, norms = namespace(left), ((left**2).sum(-1)[..., None], (right**2).sum(-1)[..., None, :])
-    squares = xp.maximum(norms[0] + norms[1] - 2 * left @ right.swapaxes(-1, -2), 0)
-    # The rounded tip keeps the error of `squares` from growing under the root.
-    return xp.exp(-xp.minimum(xp.where(is_laplace, xp.sqrt(squares + 1e-4), squares / 2), 40))
+    beyond = xp.maximum(safe_divide(needed, held[:, -1:]), 1) ** (1 / near.offsets.shape[2])
+    return stop_gradient((parts * steps).sum(1, keepdims=True) * beyond)

@@ -19,6 +19,7 @@ from jkr.auto.neighborhoods import Neighborhood
 
 NEIGHBORS = 96
 WIDTH_NEIGHBORS = 32
+MOST_AXES = 256  # of a given metric. In more, the global GP does as well at a fraction of the cost
 
 
 class Hyperparameters(NamedTuple):

@@ -1,0 +1,183 @@
+"""The global GP's kernel, and its training by the marginal likelihood of small random batches.
+
+k = 1 + a·Matérn-3/2(ρ) + b·exp(−cρ²/2), where ρ² sums the squared distances in the blocks of the
+embedding, each times exp(t_kind + s_column + o_block) over the number of columns. The gradient is
+written out, so that a plain call compiles nothing.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from jkr._core.numerics import (
+    Array,
+    inverse,
+    is_traced,
+    namespace,
+    safe_argmin,
+    safe_divide,
+    segment_sum,
+    take,
+)
+from jkr._engine.backend import repeat
+from jkr._engine.copies import mix
+from jkr.auto.embedding import KINDS
+
+_STEPS, _BATCH = 100, 320
+_RATE = 0.1
+
+
+class Kernel(NamedTuple):
+    matern: Array  # a
+    gaussian: Array  # b
+    rate: Array  # c
+    noise: Array  # the variance at a site of weight 1
+    group: Array  # the variance of what the rows of a group share
+
+    def __call__(self, left: Float[Array, "m F"], right: Float[Array, "n F"]) -> Array:
+        _, _, matern, gaussian = self.terms(left, right)
+        return 1 + matern + gaussian
+
+    def terms(self, left: Array, right: Array) -> tuple[Array, Array, Array, Array]:
+        """ρ², a·exp(−√3ρ), and the two terms of the kernel."""
+        xp = namespace(left, right, self.rate)
+        squares = (-2 * left) @ right.T + (left**2).sum(1)[:, None] + (right**2).sum(1)
+        squares = squares.clip(1e-12, 1e6)
+        r = xp.minimum(xp.sqrt(3 * squares), 40)  # subnormal numbers would slow every product
+        decay = self.matern * xp.exp(-r)
+        gaussian = self.gaussian * xp.exp(xp.maximum(-self.rate / 2 * squares, -40))
+        return squares, decay, (1 + r) * decay, gaussian
+
+    def rounding(self, points: Array) -> Array:
+        """A floor under the noise, well above the error of `terms` at these points."""
+        return 1e-5 * (1 + self.matern + self.gaussian) * (2 + (points**2).sum(1))
+
+    def gram(self, sites: "Observed") -> tuple[Array, tuple[Array, ...]]:
+        """The covariance of the sites' y, and its `terms`. An absent site stands apart."""
+        xp, present = namespace(sites.points), sites.weights > 0
+        terms = self.terms(sites.points, sites.points)
+        gram = 1 + terms[2] + terms[3]
+        if sites.groups is not None:
+            gram = gram + self.group * (sites.groups[:, None] == sites.groups)
+        gram = gram * (present[:, None] & present)
+        return gram + xp.diag(self.variances(sites)), terms
+
+    def variances(self, sites: "Observed") -> Float[Array, " n"]:
+        return self.noise * safe_divide(1, sites.weights, 1) + self.rounding(sites.points)
+
+
+class Observed(NamedTuple):
+    """Sites in the embedding, each with the mean of its rows."""
+
+    points: Float[Array, "n F"]
+    y: Float[Array, "n ..."]
+    weights: Float[Array, " n"]
+    groups: Int[Array, " n"] | None
+
+
+class Params(NamedTuple):
+    """All are logarithms."""
+
+    kernel: Float[Array, " 5"]
+    kinds: Float[Array, " 3"]  # t
+    columns: Float[Array, " d"]  # s
+    blocks: Float[Array, "d 3"]  # o
+
+    def scales(self, blocks: Int[Array, " F"]) -> Float[Array, " F"]:
+        """Of each coordinate."""
+        xp, logs = namespace(self.kinds), self.kinds + self.columns[:, None] + self.blocks
+        count = (blocks.max() // len(KINDS) + 1).astype(logs.dtype)
+        return take(xp.sqrt(xp.exp(logs.ravel()) / count), blocks)
+
+
+def _prior(d: int, dtype: Any) -> tuple[Params, Params]:
+    """The means and the precisions of independent normals. Training starts at the means."""
+    means = Params([-0.5, -1.5, 0, -1, -2], [-1] * 3, np.zeros(d), np.zeros((d, 3)))
+    precisions = Params([0.25, 0.1, 0.25, 0, 0.1], 1 / 9, PC, PO)
+    return tuple(Params(*(np.asarray(a, dtype) for a in each)) for each in (means, precisions))  # type: ignore[return-value]
+
+PC = PO = 2
+
+
+def gradient(
+    params: Params, batch: Observed, blocks: Array, target: Array
+) -> tuple[Params, Float[Array, " targets"]]:
+    """Of −ln p(y) for each site and output, at one of the `(n, targets, k)` versions of y.
+
+    Also yᵀK⁻¹y for each version.
+    """
+    xp, kernel = namespace(batch.points), Kernel(*namespace(params.kernel).exp(params.kernel))
+    z, present = batch.points * params.scales(blocks), (batch.weights > 0).astype(batch.y.dtype)
+    gram, (squares, decay, matern, gaussian) = kernel.gram(batch._replace(points=z))
+    precision, y = inverse(gram), batch.y * present[:, None, None]
+    solved = (precision @ y.reshape(len(y), -1)).reshape(y.shape)
+
+    # The derivatives in each entry of K, and in each ρ².
+    alpha = solved[:, target]
+    by_entry = precision - (alpha / alpha.shape[1]) @ alpha.T
+    by_entry = by_entry * (present[:, None] * (present / (2 * present.sum())))
+    by_gaussian = by_entry * gaussian
+    by_square = -1.5 * by_entry * decay - kernel.rate / 2 * by_gaussian
+    by_coordinate = 2 * ((by_square.sum(1)[:, None] * z - by_square @ z) * z).sum(0)
+    by_block = segment_sum(by_coordinate, blocks, params.blocks.size).reshape(params.blocks.shape)
+    by_group = 0 * kernel.group
+    if batch.groups is not None:
+        by_group = kernel.group * (by_entry * (batch.groups[:, None] == batch.groups)).sum()
+    by_kernel = Kernel(
+        matern=xp.vdot(by_entry, matern),
+        gaussian=by_gaussian.sum(),
+        rate=-kernel.rate / 2 * xp.vdot(by_gaussian, squares),
+        noise=kernel.noise * xp.diagonal(by_entry) @ safe_divide(1, batch.weights),
+        group=by_group,
+    )
+    found = Params(xp.stack(by_kernel), by_block.sum(0), by_block.sum(1), by_block)
+    return found, (solved * y).sum((0, 2))
+
+
+class _State(NamedTuple):
+    params: Params
+    moments: tuple[Params, Params]  # Adam's
+    losses: Float[Array, " targets"]  # of late, for each version of y
+
+
+def train(
+    sites: Observed, log_slopes: Float[Array, " targets"], blocks: Array, d: int, seed: Array
+) -> tuple[Kernel, Float[Array, " F"], Int[Array, ""]]:
+    """The kernel, the scale of each coordinate, and the likeliest version of y.
+
+    `log_slopes` are the mean logarithms of each version's derivative in y.
+    """
+    xp, n = namespace(sites.points), (sites.weights > 0).sum().astype(sites.y.dtype)
+    means, precisions = _prior(d, sites.y.dtype)
+    size = min(_BATCH, len(sites.y) if is_traced(n) else max(int(n), 1))
+    hashes = mix(np.arange(len(sites.y)))
+
+    def one_step(step: Any, state: _State) -> _State:
+        keys = mix(hashes ^ mix(step.astype(np.uint32) + 1) ^ mix(seed)) >> 1
+        chosen = xp.argsort(xp.where(sites.weights > 0, keys, np.uint32(2**31)))[:size]
+        batch = jax.tree.map(lambda field: take(field, chosen), sites)
+        grad, squares = gradient(state.params, batch, blocks, safe_argmin(state.losses))
+        grad = jax.tree.map(
+            lambda grad, value, mean, precision: xp.nan_to_num(grad) + precision * (value - mean) / n,
+            *(grad, state.params, means, precisions),
+        )
+        losses = xp.log(squares + 1e-30) / 2 - log_slopes
+        losses = 0.8 * state.losses + 0.2 * (losses - losses[0])
+        return _State(*_adam(state, grad, step.astype(n.dtype)), losses)
+
+    zeros = jax.tree.map(np.zeros_like, means)
+    start = jax.tree.map(xp.asarray, _State(means, (zeros, zeros), log_slopes[0] - log_slopes))
+    params, _, losses = repeat(one_step, start, _STEPS, "learning the kernel")
+    return Kernel(*xp.exp(params.kernel)), params.scales(blocks), safe_argmin(losses)
+
+
+def _adam(state: _State, grad: Params, step: Array) -> tuple[Params, tuple[Params, Params]]:
+    """As optax's, which cannot run in NumPy. The rate falls to 0 over the second half."""
+    first = jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, state.moments[0], grad)
+    second = jax.tree.map(lambda old, new: 0.98 * old + 0.02 * new**2, state.moments[1], grad)
+    rate = _RATE * (2 - 2 * step / _STEPS).clip(0, 1)
+    rate *= (1 - 0.98 ** (step + 1)) ** 0.5 / (1 - 0.9 ** (step + 1))
+    moved = jax.tree.map(lambda p, m, v: p - rate * m / (v**0.5 + 1e-8), state.params, first, second)
+    return moved, (first, second)
