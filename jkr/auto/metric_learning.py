@@ -33,9 +33,9 @@ from jkr.auto.prepare import HeldOut, Rows, Sites, inlying_sites, validation_par
 from jkr.metrics import Metric
 from jkr.vsm.step import Callback, minibatches, report, without_failures
 
-WARM = 1.0
-_SMALL_TABLE = 1024  # rows, which a few steps visit many times over
-_STEPS, _FEW_STEPS = 44, 26
+WARM = 0.5
+_SMALL_TABLE = 4096  # rows, which a few steps visit several times over
+_STEPS, _FEW_STEPS = 18, 9
 _UPDATES, _BATCH = 10, 128  # in a step, which shares one search for neighbours
 _CUTS = np.array([1e-6, 0.05, 0.1, 0.2, 0.4])  # of the strongest column
 _COLUMN_PRICE = 2.0

@@ -35,7 +35,7 @@ from jkr.auto import (
     quantiles,
     uncertainty,
 )
-from jkr.auto.experts import global_gp, local_gp, marginal_likelihood, warping
+from jkr.auto.experts import global_gp, links, local_gp, marginal_likelihood
 from jkr.auto.model import Description, Fitted, Model, Options, Settings
 from jkr.metrics import Metric, MetricLike
 
@@ -56,7 +56,7 @@ _PARTS = {
         ),
         *(metric_learning.LinearMap, neighborhoods.Index, aggregation.Aggregation),
         *(adaptive.Adaptive, adaptive.Experts, global_gp.GlobalGP, local_gp.Hyperparameters),
-        *(embedding.Embedding, marginal_likelihood.Kernel, warping.Warp, warping.Unwarping),
+        *(embedding.Embedding, marginal_likelihood.Kernel, links.Warp, links.Unwarping, links.Softmax),
         *(level_effects.LevelEffects, level_effects.Shifts),
         *(baselines.Global, baselines.Lepski, baselines.Vsm, lepski.Rule),
         *(uncertainty.Uncertainty, uncertainty.Clusters, *metrics.BUILT_IN.values()),

@@ -14,7 +14,6 @@ from jkr._core.numerics import (
     inverse,
     namespace,
     only,
-    safe_argmin,
     safe_divide,
     safe_sqrt,
     segment_sum,
@@ -26,7 +25,7 @@ from jkr._engine.backend import map_each, tile_size
 from jkr._engine.tiles import over_queries
 from jkr.auto import embedding
 from jkr.auto.embedding import Embedding, Layout
-from jkr.auto.experts import Estimates, marginal_likelihood, onto_simplex, warping
+from jkr.auto.experts import Estimates, links, marginal_likelihood
 from jkr.auto.experts.marginal_likelihood import Kernel, Observed
 from jkr.auto.neighborhoods import Neighborhood
 from jkr.auto.prepare import FOLDS, Rows, Sites, validation_part
@@ -35,7 +34,6 @@ from jkr.metrics import Metric
 PLACE = -2  # among the experts
 _MOST_EXACT, _LANDMARKS = 3100, 1024  # sites
 _TRAINING_SITES = 8192
-_SHARPENINGS = 2.0 ** np.arange(0, 3.1, 0.25)
 
 
 class Prior(NamedTuple):
@@ -43,7 +41,7 @@ class Prior(NamedTuple):
 
     embedding: Embedding  # with the learned scales
     kernel: Kernel
-    warp: warping.Warp | None  # of a single output
+    warp: links.Warp | None  # of a single output
     strengths: Float[Array, " d"]  # how far each column spreads the sites in the embedding
 
 
@@ -52,8 +50,7 @@ class GlobalGP(NamedTuple):
     kernel: Kernel
     landmarks: Float[Array, "L F"]
     coefficients: Float[Array, "L folds k"]  # under groups, without each fold and then with all
-    unwarping: warping.Unwarping | None
-    sharpening: Float[Array, ""]  # for classes, whose least squares are timid
+    link: links.Unwarping | links.Softmax | None
     variances: Float[Array, " sites"]  # of the mean at each site without it, over the noise
 
 
@@ -63,7 +60,7 @@ def learn(sites: Sites, rows: Rows, columns: Layout | Metric, seed: Array) -> Pr
     xp, y, warps = namespace(sites.y), rows.held_out.y, None
     versions, log_slopes = _in_one_scale(y, rows.inlier_weight)[:, None], xp.zeros(1, y.dtype)
     if y.shape[1] == 1:
-        warps = warping.candidates(y, rows.inlier_weight)
+        warps = links.warps(y, rows.inlier_weight)
         versions = warps(y)[..., None]
         log_slopes = safe_divide(rows.counted @ warps.log_slope(y), rows.counted.sum())
     observed = _at_sites(sites, rows, versions)
@@ -119,12 +116,14 @@ def fit(
     sums = (total[:, None] * observed.y[site] - taken[:, None] * values) * (left > 0)[:, None]
     held_out = (means[site] + variances[site, None] * sums) / (1 + variances[site] * left)[:, None]
 
-    counted, unwarping = rows.precision * rows.counted, None
+    counted = rows.precision * rows.counted
+    link: links.Unwarping | links.Softmax | None = None
     if prior.warp is not None:
-        unwarping = warping.unwarping(prior.warp, held_out, y, counted)
-    sharpening = _sharpening(held_out, y, counted, class_shares)
+        link = links.unwarping(prior.warp, held_out, y, counted)
+    elif class_shares is not None:
+        link = links.softmax(held_out, y, counted, class_shares)
     variances = variances / (1 + variances * observed.weights)
-    gp = GlobalGP(*prior[:2], landmarks, coefficients, unwarping, sharpening, variances)
+    gp = GlobalGP(*prior[:2], landmarks, coefficients, link, variances)
     return gp, _linked(gp, held_out)
 
 
@@ -194,22 +193,8 @@ def _of_folds(values: Float[Array, "m folds k"], folds: Array) -> Float[Array, "
     return namespace(values, places).take_along_axis(values, places, 1)[:, 0]
 
 
-def _sharpening(guesses: Array, y: Array, weights: Array, class_shares: Array | None) -> Array:
-    xp = namespace(guesses)
-    if class_shares is None:
-        return xp.ones((), y.dtype)
-    guesses, y, weights = jax.tree.map(lambda field: field[:8192], (guesses, y, weights))
-
-    def risk(factor: Array) -> Array:
-        trial = onto_simplex(class_shares + factor * guesses) - class_shares
-        return ((trial - y) ** 2).sum(1) @ weights
-
-    factors = xp.asarray(_SHARPENINGS, y.dtype)
-    return factors[safe_argmin(map_each(risk, factors))]
-
-
 def _linked(gp: GlobalGP, means: Array) -> Array:
-    return gp.sharpening * means if gp.unwarping is None else gp.unwarping(means)
+    return means if gp.link is None else gp.link(means)
 
 
 def mean(gp: GlobalGP, points: Float[Array, "m d"], folds: Int[Array, " m"]) -> Float[Array, "m k"]:
@@ -235,7 +220,7 @@ def sensitivities(gp: GlobalGP, points: Array, weights: Array) -> Float[Array, "
         owners = gp.embedding.blocks // len(embedding.KINDS)
         return segment_sum(changes.T, owners, points.shape[1]) ** 2 @ weights
 
-    outputs = coefficients.T[: 1 if gp.unwarping is not None else 16]
+    outputs = coefficients.T[: 1 if isinstance(gp.link, links.Unwarping) else 16]
     return safe_sqrt(map_each(of_output, outputs).sum(0))
 
 

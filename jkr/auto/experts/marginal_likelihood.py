@@ -92,21 +92,29 @@ class Params(NamedTuple):
         return take(xp.sqrt(xp.exp(logs.ravel()) / count), blocks)
 
 
-def _prior(d: int, dtype: Any) -> tuple[Params, Params]:
-    """The means and the precisions of independent normals. Training starts at the means."""
-    means = Params([-0.5, -1.5, 0, -1, -2], [-1] * 3, np.zeros(d), np.zeros((d, 3)))
-    precisions = Params([0.25, 0.1, 0.25, 0, 0.1], 1 / 9, PC, PO)
-    return tuple(Params(*(np.asarray(a, dtype) for a in each)) for each in (means, precisions))  # type: ignore[return-value]
+def _prior_means(d: int, dtype: Any) -> Params:
+    """Of independent normals. Training starts there."""
+    means = [-0.5, -1.5, 0, -1, -2], [-1] * len(KINDS), np.zeros(d), np.zeros((d, len(KINDS)))
+    return Params(*(np.asarray(each, dtype) for each in means))
 
-PC = PO = 2
 
+def _prior_precisions(scores: Float[Array, " n"], present: Array, k: int) -> Params:
+    """Under long tails a few sites would decide the weights of the columns, which so hold firmer.
+
+    `scores` are the squared leave-one-out z-scores. Labels, of several outputs, hold firmer still.
+    """
+    kurtosis = safe_divide(present.sum() * (scores**2).sum(), scores.sum() ** 2)
+    firmness = ((kurtosis - 1) / 2).clip(1) * (1 if k == 1 else FIRM)
+    return Params(np.array([0.25, 0.1, 0.25, 0, 0.1], scores.dtype), 1 / 9, firmness, firmness)
+
+FIRM=3
 
 def gradient(
     params: Params, batch: Observed, blocks: Array, target: Array
-) -> tuple[Params, Float[Array, " targets"]]:
+) -> tuple[Params, Float[Array, " targets"], Float[Array, " n"]]:
     """Of −ln p(y) for each site and output, at one of the `(n, targets, k)` versions of y.
 
-    Also yᵀK⁻¹y for each version.
+    Also yᵀK⁻¹y for each version, and each site's squared leave-one-out z-score.
     """
     xp, kernel = namespace(batch.points), Kernel(*namespace(params.kernel).exp(params.kernel))
     z, present = batch.points * params.scales(blocks), (batch.weights > 0).astype(batch.y.dtype)
@@ -133,7 +141,7 @@ def gradient(
         group=by_group,
     )
     found = Params(xp.stack(by_kernel), by_block.sum(0), by_block.sum(1), by_block)
-    return found, (solved * y).sum((0, 2))
+    return found, (solved * y).sum((0, 2)), safe_divide((alpha**2).sum(1), xp.diagonal(precision))
 
 
 class _State(NamedTuple):
@@ -150,7 +158,7 @@ def train(
     `log_slopes` are the mean logarithms of each version's derivative in y.
     """
     xp, n = namespace(sites.points), (sites.weights > 0).sum().astype(sites.y.dtype)
-    means, precisions = _prior(d, sites.y.dtype)
+    means = _prior_means(d, sites.y.dtype)
     size = min(_BATCH, len(sites.y) if is_traced(n) else max(int(n), 1))
     hashes = mix(np.arange(len(sites.y)))
 
@@ -158,7 +166,8 @@ def train(
         keys = mix(hashes ^ mix(step.astype(np.uint32) + 1) ^ mix(seed)) >> 1
         chosen = xp.argsort(xp.where(sites.weights > 0, keys, np.uint32(2**31)))[:size]
         batch = jax.tree.map(lambda field: take(field, chosen), sites)
-        grad, squares = gradient(state.params, batch, blocks, safe_argmin(state.losses))
+        grad, squares, scores = gradient(state.params, batch, blocks, safe_argmin(state.losses))
+        precisions = _prior_precisions(scores, (batch.weights > 0).astype(n.dtype), sites.y.shape[2])
         grad = jax.tree.map(
             lambda grad, value, mean, precision: xp.nan_to_num(grad) + precision * (value - mean) / n,
             *(grad, state.params, means, precisions),

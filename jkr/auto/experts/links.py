@@ -1,15 +1,23 @@
-"""The global GP may fit a logarithm of a long-tailed y, since noise and effects often multiply."""
+"""From the global GP's mean to that of y.
+
+It may fit a logarithm of a long-tailed y, since noise and effects often multiply. It fits classes
+by least squares, which are timid, and a softmax makes probabilities of them.
+"""
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
 from jkr._core.numerics import Array, namespace, safe_argmin, safe_divide
 from jkr._core.wild import mean_and_sd
+from jkr._engine.backend import map_each
 
 _CURVATURES = np.array([0, 1 / 3, 1, 3, 10, -1 / 3, -1, -3, -10])  # per standard deviation
 _SHARES = np.linspace(1, 0, 5)
+_SLOPES = 2.0 ** np.arange(1, 5.6, 0.25)
+_SOFTMAX_ROWS = 4096
 
 
 class Warp(NamedTuple):
@@ -31,7 +39,7 @@ class Warp(NamedTuple):
         return namespace(y, self.edge).log1p((self.curvature * (y - self.edge)).clip(0))
 
 
-def candidates(y: Float[Array, "n 1"], weights: Float[Array, " n"]) -> Warp:
+def warps(y: Float[Array, "n 1"], weights: Float[Array, " n"]) -> Warp:
     xp, present = namespace(y), weights[:, None] > 0
     least, most = xp.where(present, y, np.inf).min(), xp.where(present, y, -np.inf).max()
     curvatures = xp.asarray(_CURVATURES, y.dtype)
@@ -69,3 +77,37 @@ def unwarping(
     shares = xp.asarray(_SHARES, y.dtype)
     trials = found._replace(smearing=smearing, share=shares)(held_out)
     return found._replace(smearing=smearing, share=shares[safe_argmin(weights @ (trials - y) ** 2)])
+
+
+class Softmax(NamedTuple):
+    """p ∝ exp(slope·mean + intercepts). Like one-hot y, it is centred on the class shares."""
+
+    slope: Array
+    intercepts: Float[Array, " k"]
+    class_shares: Float[Array, " k"]
+
+    def __call__(self, means: Float[Array, "m k"]) -> Float[Array, "m k"]:
+        return self.probabilities(means) - self.class_shares
+
+    def probabilities(self, means: Array) -> Array:
+        logits = self.slope * means + self.intercepts
+        odds = namespace(logits).exp((logits - logits.max(1, keepdims=True)).clip(-40))
+        return odds / odds.sum(1, keepdims=True)
+
+
+def softmax(held_out: Array, y: Array, weights: Array, class_shares: Array) -> Softmax:
+    """The slope with the least log loss, at intercepts that keep the share of each class."""
+    xp, first = namespace(y), slice(_SOFTMAX_ROWS)
+    held_out, weights = held_out[first], weights[first]
+    # One imagined row of no known class keeps a flawless fit from claiming certainty.
+    truth = y[first] + class_shares + safe_divide(1 / y.shape[1], weights.sum())
+
+    def at_slope(slope: Array) -> tuple[Softmax, Array]:
+        link = Softmax(slope, xp.log(weights @ truth + 1e-20), class_shares)
+        for _ in range(8):
+            ratios = safe_divide(weights @ truth, weights @ link.probabilities(held_out), 1)
+            link = link._replace(intercepts=link.intercepts + xp.log(ratios.clip(1e-3, 1e3)))
+        return link, -weights @ (truth * xp.log(link.probabilities(held_out))).sum(1)
+
+    trials, losses = map_each(at_slope, xp.asarray(_SLOPES, y.dtype))
+    return jax.tree.map(lambda field: field[safe_argmin(losses)], trials)
