@@ -90,7 +90,7 @@ def fit(index: Index, rows: Rows, queries: Queries, known: Known) -> tuple[Adapt
         class_shares,
         correlation,
         table_size=int(starts[-1]),
-        flattery=None if gp is None else learned_axes,
+        flattery=None if gp is None or sites.points.shape[1] == 1 else learned_axes,
     )
     return Adaptive(experts, weighing), answer
 

@@ -1,7 +1,8 @@
 """Exponential weights: at a query, an expert counts by its leave-one-out loss on the rows around.
 
 f̂(x) = Σ w_c(x) f̂_c(x), with w_c(x) ∝ π_c exp(−RSS_c(x)/4σ²), averaged over windows of three scales.
-As far as that local evidence proves to be luck, one overall mixture takes its place.
+As far as that local evidence proves to be luck, one overall mixture takes its place. In
+several columns the global GP stands apart from all this, and is given its share last.
 """
 
 from typing import NamedTuple
@@ -27,11 +28,11 @@ from jkr._engine.tiles import weighted_rows, with_zero_rows
 from jkr.auto.experts import Estimates, global_gp
 from jkr.auto.prepare import Rows, validation_part
 
-EXCLUDE, G0, GL = True, 0.6, 10
 SCALES = 3  # the sites, and two levels of cells: some 32, 128 and 512 rows
 WINDOW = 48
 _TEMPERATURE = 4.0
 _EM_ROWS, _EM_STEPS = 8192, 160
+_GLOBAL_SHARE, _ROWS_FOR_EACH_AXIS = 0.6, 10  # a prior on that share, and its weight
 _STACKED_SHARE = 0.75  # labels are too noisy for local evidence to settle more than the rest
 
 
@@ -135,7 +136,7 @@ def fit(
     residuals = experts.mean - y[:, None]
     squares = sum_last(residuals**2) * weights[:, None]
     is_global = np.arange(-len(allowed), 0) == global_gp.PLACE
-    if flattery is not None and EXCLUDE:
+    if flattery is not None:
         allowed = allowed & ~is_global
     squares = xp.where(allowed, squares, squares[:, -1:])
 
@@ -193,8 +194,8 @@ def _global_share(step: Array, residuals: Array, weights: Array, flattery: int) 
     """Least squares, drawn to a fixed share: the more so, the more was learned from these rows."""
     size, pull = weights @ sum_last(step**2), weights @ sum_last(step * residuals)
     left = residuals - safe_divide(pull, size).clip(0, 1) * step
-    prior = GL * flattery * safe_divide(weights @ sum_last(left**2), (weights > 0).sum())
-    return safe_divide(pull + G0 * prior, size + prior).clip(0, 1)
+    prior = _ROWS_FOR_EACH_AXIS * flattery * safe_divide(weights @ sum_last(left**2), (weights > 0).sum())
+    return safe_divide(pull + _GLOBAL_SHARE * prior, size + prior).clip(0, 1)
 
 
 def _offset(residuals: Array, weights: Array, levels: Array) -> Float[Array, " k"]:

@@ -6,6 +6,7 @@ from jaxtyping import Float
 from jkr._core.numerics import Array, namespace, safe_divide, safe_sqrt, take
 
 MOST = 24
+_COLUMNS = 16  # of those are columns themselves
 _SAMPLE = 4096
 _MOST_FOR_EIGH = 128
 
@@ -31,15 +32,12 @@ def of_many_columns(
     Gives the map onto those axes, each with a variance of 1; and their strengths.
     """
     xp, points, weights = namespace(points), points[:_SAMPLE], weights[:_SAMPLE]
-    strongest = xp.argsort(-strengths)[:OWN]
+    strongest = xp.argsort(-strengths)[:_COLUMNS]
     chosen = (np.arange(len(strengths))[:, None] == strongest).astype(points.dtype)
     rest = strengths * (1 - chosen.sum(1))
-    mixed = rest[:, None] * principal(points * rest, weights, MOST - OWN)
+    mixed = rest[:, None] * principal(points * rest, weights, MOST - _COLUMNS)
     along = points @ mixed
     sd = safe_sqrt(weights @ (along - weights @ along / weights.sum()) ** 2 / weights.sum())
     sd = xp.where(sd > 1e-3 * strengths.max(), sd, 0)  # the rows may span fewer axes
     basis = xp.hstack([chosen, safe_divide(mixed, sd)])
     return basis, xp.concatenate([take(strengths, strongest), sd])
-
-
-OWN = 16

@@ -36,6 +36,10 @@ class Embedding(NamedTuple):
     columns: Int[Array, " F"]  # of the points, behind each coordinate
     blocks: Int[Array, " F"]  # 3·owner + kind
 
+    @property
+    def owners(self) -> Int[Array, " F"]:
+        return self.blocks // len(KINDS)
+
     def __call__(self, points: Float[Array, "m d"]) -> Float[Array, "m F"]:
         return (_unscaled(self.metric, self.binned, self.edges, points) - self.centre) * self.scale
 

@@ -1,8 +1,9 @@
 """Learns the metric and the local GP's kernel together, as Lowe learns VSM's.
 
-Adam minimises ½ ln(leave-one-out MSE of the local GP) + (4‖s − mean s‖² + 24d‖A‖²)/n, for the map
-z = x·diag(eˢ)(I + A). Part of the way through, the useless columns are dropped, since the penalty
-only shrinks them. Under a given metric only the kernel is learned.
+Adam minimises ½ ln(leave-one-out MSE of the local GP) + (4‖Δs − mean Δs‖² + 24d‖A‖²)/n, for the map
+z = x·diag(eˢ)(I + A), where s starts at s − Δs, halfway to the global GP's weights. Part of the way
+through, the useless columns are dropped, since the penalty only shrinks them. Many columns are first
+reduced to a few axes. Under a given metric only the kernel is learned.
 """
 
 from typing import Any, NamedTuple
@@ -33,7 +34,6 @@ from jkr.auto.prepare import HeldOut, Rows, Sites, inlying_sites, validation_par
 from jkr.metrics import Metric
 from jkr.vsm.step import Callback, minibatches, report, without_failures
 
-WARM = 0.5
 _SMALL_TABLE = 4096  # rows, which a few steps visit several times over
 _STEPS, _FEW_STEPS = 18, 9
 _UPDATES, _BATCH = 10, 128  # in a step, which shares one search for neighbours
@@ -80,7 +80,7 @@ class _Problem(NamedTuple):
     metric: Metric
     is_column: Bool[Array, " d"]  # whether it is a real one
     size: Float[Array, ""]  # n
-    anchor: Float[Array, " d"] | None  # s⁰; None under a given metric
+    anchor: Float[Array, " d"] | None  # where s starts; None under a given metric
 
 
 def learn(
@@ -98,7 +98,7 @@ def learn(
         basis, strengths = axes.of_many_columns(sites.points, sites.weights, strengths)
         sites = sites._replace(points=sites.points @ basis)
     if strengths is not None:
-        anchor = WARM * namespace(strengths).log(safe_divide(strengths, strengths.max()) + 1e-3)
+        anchor = namespace(strengths).log(safe_divide(strengths, strengths.max()) + 1e-3) / 2
         anchor = with_zero_columns(anchor - anchor.mean())
     sites = sites._replace(y=sites.y.clip(-_FARTHEST_Y, _FARTHEST_Y))
     held_out = rows.held_out._replace(y=rows.held_out.y.clip(-_FARTHEST_Y, _FARTHEST_Y))

@@ -143,26 +143,25 @@ def _fit(data: Data, task: _Task) -> Fitted:
 
 
 def _learn(data: Data, sites: prepare.Sites, rows: prepare.Rows, task: _Task) -> _Learned:
-    """One column has nothing to weigh, and needs neither GP."""
-    options, seed, metric = task.options, task.settings.seed, data.metric
-    if data.X[0].size == 1:
-        return _Learned()
-    if options.method == "vsm" and not options.given_metric:
+    """One column has nothing to weigh, and needs no local GP."""
+    options, seed, metric, d = task.options, task.settings.seed, data.metric, data.X[0].size
+    learns_map = d > 1 and not options.given_metric
+    if options.method == "vsm" and learns_map:
         params, _ = to_numpy(training.fit_rows(data, None, STABILIZER, seed, callback=task.callback))
         stretch = namespace(params.log_r).exp(params.log_weights)
         return _Learned(LinearMap(stretch, None), log_r=params.log_r)
     if options.method != "adaptive" or not metric.has_offsets:
         return _Learned()
-    prior = strengths = None
-    if not options.given_metric:
+    if learns_map:
         prior = global_gp.learn(sites, rows, task.layout, seed)
-        strengths = prior.strengths
-    elif metric.has_coordinates:
-        prior = global_gp.learn(sites, rows, metric, seed)
-    if options.given_metric and data.X[0].size > local_gp.MOST_AXES:
-        return _Learned(prior=prior)
-    learned = metric_learning.learn(sites, rows, metric, strengths, seed, task.callback)
-    return _Learned(*learned, prior)
+        local = metric_learning.learn(sites, rows, metric, prior.strengths, seed, task.callback)
+        return _Learned(*local, prior)
+    learned = _Learned()
+    if 1 < d <= local_gp.MOST_AXES:
+        learned = _Learned(*metric_learning.learn(sites, rows, metric, None, seed, task.callback))
+    if metric.has_coordinates:
+        learned = learned._replace(prior=global_gp.learn(sites, rows, metric, seed))
+    return learned
 
 
 def _held_out_means(fitted: Fitted, data: Data) -> Float[Array, "n k"]:

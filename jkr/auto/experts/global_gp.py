@@ -1,8 +1,10 @@
 """The global expert: one Gaussian process on all the sites, in an embedding of the columns.
 
 On a few thousand sites it is exact. On more it is Nyström's approximation, at a cost linear in n.
+On a line the local experts see all but the smoothest curves, so there it spends little.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,14 +28,18 @@ from jkr._engine.tiles import over_queries
 from jkr.auto import embedding
 from jkr.auto.embedding import Embedding, Layout
 from jkr.auto.experts import Estimates, links, marginal_likelihood
-from jkr.auto.experts.marginal_likelihood import Kernel, Observed
+from jkr.auto.experts.marginal_likelihood import Effort, Kernel, Observed
 from jkr.auto.neighborhoods import Neighborhood
 from jkr.auto.prepare import FOLDS, Rows, Sites, validation_part
 from jkr.metrics import Metric
 
 PLACE = -2  # among the experts
 _MOST_EXACT, _LANDMARKS = 3100, 1024  # sites
+_LANDMARKS_ON_A_LINE = 32
 _TRAINING_SITES = 8192
+_WEAKEST = 0.02  # of the strongest column. A weaker one is dropped, as all it adds is noise
+_EFFORT = Effort(steps=90, rate=0.1, small_batch=320, batch=512)
+_EFFORT_ON_A_LINE = Effort(steps=20, rate=0.4, small_batch=64, batch=96)
 
 
 class Prior(NamedTuple):
@@ -57,9 +63,9 @@ class GlobalGP(NamedTuple):
 def learn(sites: Sites, rows: Rows, columns: Layout | Metric, seed: Array) -> Prior:
     """In the user's `columns`, or in the coordinates of a given metric."""
     sites, rows = validation_part((sites, rows))
-    xp, y, warps = namespace(sites.y), rows.held_out.y, None
+    xp, y, warps, on_a_line = namespace(sites.y), rows.held_out.y, None, sites.points.shape[1] == 1
     versions, log_slopes = _in_one_scale(y, rows.inlier_weight)[:, None], xp.zeros(1, y.dtype)
-    if y.shape[1] == 1:
+    if y.shape[1] == 1 and not on_a_line:
         warps = links.warps(y, rows.inlier_weight)
         versions = warps(y)[..., None]
         log_slopes = safe_divide(rows.counted @ warps.log_slope(y), rows.counted.sum())
@@ -72,14 +78,16 @@ def learn(sites: Sites, rows: Rows, columns: Layout | Metric, seed: Array) -> Pr
     else:
         embed = embedding.of_metric(columns, points, present)
     observed = observed._replace(points=embed(points))
-    kernel, scales, best = marginal_likelihood.train(observed, log_slopes, embed.blocks, d, seed)
-    spreads = present.astype(y.dtype) @ observed.points**2 * scales**2
-    return Prior(
-        embed._replace(scale=embed.scale * scales),
-        kernel,
-        jax.tree.map(lambda field: field[best], warps),
-        safe_sqrt(segment_sum(spreads, embed.columns, d)),
+    effort = _EFFORT_ON_A_LINE if on_a_line else _EFFORT
+    kernel, scales, best = marginal_likelihood.train(
+        observed, log_slopes, embed.blocks, d, seed, effort
     )
+    spreads = present.astype(y.dtype) @ observed.points**2 * scales**2
+    strengths = safe_sqrt(segment_sum(spreads, embed.columns, d))
+    of_owners = segment_sum(spreads, embed.owners, d)
+    kept = (of_owners >= _WEAKEST**2 * of_owners.max())[embed.owners]
+    warp = jax.tree.map(lambda field: field[best], warps)
+    return Prior(embed._replace(scale=embed.scale * scales * kept), kernel, warp, strengths)
 
 
 def _in_one_scale(y: Array, weights: Array) -> Array:
@@ -107,8 +115,13 @@ def fit(
     if rows.groups is not None:
         folds = segment_sum(xp.stack([fold, 0 * fold + 1], 1), site, len(sites.y))
         folds = folds[:, 0] // folds[:, 1].clip(1)
-    solve = _exactly if len(sites.y) <= _MOST_EXACT else _by_landmarks
-    landmarks, coefficients, means, variances = solve(prior, observed, folds)
+    if sites.points.shape[1] == 1:
+        solution = _by_landmarks(prior, observed, folds, _LANDMARKS_ON_A_LINE)
+    elif len(sites.y) > _MOST_EXACT:
+        solution = _by_landmarks(prior, observed, folds, _LANDMARKS)
+    else:
+        solution = _exactly(prior, observed, folds)
+    landmarks, coefficients, means, variances = solution
 
     # Where a held-out row leaves others at its site, they are observed too.
     total, taken = observed.weights[site], weight * (rows.inlier_weight > 0)
@@ -147,13 +160,13 @@ def _exactly(prior: Prior, sites: Observed, folds: Int[Array, " n"] | None) -> S
     return sites.points, coefficients, sites.y - residuals, variances
 
 
-def _by_landmarks(prior: Prior, sites: Observed, folds: Int[Array, " n"] | None) -> Solution:
+def _by_landmarks(prior: Prior, sites: Observed, folds: Array | None, count: int) -> Solution:
     """Ridge regression on features of the first sites. What they miss of k counts as noise."""
     xp, kernel = namespace(sites.y), prior.kernel
-    first = jax.tree.map(lambda field: field[:_LANDMARKS], sites._replace(groups=None))
+    first = jax.tree.map(lambda field: field[:count], sites._replace(groups=None))
     first = first._replace(points=prior.embedding(first.points))
     whiten = whitening(kernel._replace(noise=0 * kernel.noise).gram(first)[0]) * (first.weights > 0)
-    features = _in_tiles(lambda p: kernel(prior.embedding(p), first.points) @ whiten.T, sites.points)
+    features = _in_tiles(lambda p: kernel(prior.embedding(p), first.points) @ whiten.T, sites.points, first.points)
     missed = 1 + kernel.matern + kernel.gaussian - xp.einsum("nl,nl->n", features, features)
     missed = missed.clip(0).mean(where=sites.weights > 0) + kernel.rounding(first.points).mean()
     noise = kernel.noise + (folds is not None) * kernel.group
@@ -167,7 +180,7 @@ def _by_landmarks(prior: Prior, sites: Observed, folds: Int[Array, " n"] | None)
     gram = gram + xp.diag(1 + 2e-6 * xp.diagonal(gram))
     covariance = inverse(gram)
     beta = covariance @ sums
-    variances = _in_tiles(lambda tile: ((tile @ covariance) * tile).sum(1), features).clip(0)
+    variances = _in_tiles(lambda tile: ((tile @ covariance) * tile).sum(1), features, first.points).clip(0)
     kept = (1 - roots**2 * variances[:, None]).clip(1e-3)  # 1 − the leverage
     if folds is None:
         means, beta = sites.y - (sites.y - features @ beta) / kept, beta[:, None]
@@ -183,9 +196,13 @@ def _by_landmarks(prior: Prior, sites: Observed, folds: Int[Array, " n"] | None)
     return first.points, xp.tensordot(whiten.T, beta, 1), means, variances
 
 
-def _in_tiles(function: Any, per_query: Any) -> Any:
-    sizes = {"tile": 256, "traced_tile": tile_size(4 * _MOST_EXACT), "numpy_below": np.inf}
-    return over_queries(lambda _, tile: function(tile), None, per_query, **sizes)  # type: ignore[arg-type]
+def _in_tiles(function: Callable[[Any], Any], per_query: Any, landmarks: Array) -> Any:
+    """For a function that compares each query with the `landmarks`."""
+    floats = 4 * sum(landmarks.shape)
+    sizes: dict[str, Any] = {"tile": 128 + 2**20 // floats, "traced_tile": tile_size(floats)}
+    return over_queries(
+        lambda _, tile: function(tile), landmarks, per_query, numpy_below=np.inf, **sizes
+    )
 
 
 def _of_folds(values: Float[Array, "m folds k"], folds: Array) -> Float[Array, "m k"]:
@@ -204,7 +221,7 @@ def mean(gp: GlobalGP, points: Float[Array, "m d"], folds: Int[Array, " m"]) -> 
         values = gp.kernel(gp.embedding(tile[0]), gp.landmarks)
         return _of_folds(namespace(values).tensordot(values, gp.coefficients, 1), tile[1])
 
-    return _linked(gp, _in_tiles(on_tile, (points, folds)))
+    return _linked(gp, _in_tiles(on_tile, (points, folds), gp.landmarks))
 
 
 def sensitivities(gp: GlobalGP, points: Array, weights: Array) -> Float[Array, " d"]:
@@ -217,8 +234,7 @@ def sensitivities(gp: GlobalGP, points: Array, weights: Array) -> Float[Array, "
     def of_output(alpha: Array) -> Array:
         pulls = by_square * alpha
         changes = 2 * (pulls.sum(1)[:, None] * z - pulls @ gp.landmarks) * (others - z)
-        owners = gp.embedding.blocks // len(embedding.KINDS)
-        return segment_sum(changes.T, owners, points.shape[1]) ** 2 @ weights
+        return segment_sum(changes.T, gp.embedding.owners, points.shape[1]) ** 2 @ weights
 
     outputs = coefficients.T[: 1 if isinstance(gp.link, links.Unwarping) else 16]
     return safe_sqrt(map_each(of_output, outputs).sum(0))

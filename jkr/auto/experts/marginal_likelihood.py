@@ -5,6 +5,7 @@ embedding, each times exp(t_kind + s_column + o_block) over the number of column
 written out, so that a plain call compiles nothing.
 """
 
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -25,8 +26,17 @@ from jkr._engine.backend import repeat
 from jkr._engine.copies import mix
 from jkr.auto.embedding import KINDS
 
-_STEPS, _BATCH = 100, 320
-_RATE = 0.1
+_SMALL_TABLE = 1008  # sites
+_FIRMER_FOR_LABELS = 3.0
+_TAIL = 0.6
+_KERNEL_PRECISIONS = np.array([0.25, 0.1, 0.25, 0, 0.1])
+
+
+class Effort(NamedTuple):
+    steps: int
+    rate: float
+    small_batch: int  # sites, in a small table
+    batch: int
 
 
 class Kernel(NamedTuple):
@@ -93,21 +103,26 @@ class Params(NamedTuple):
 
 
 def _prior_means(d: int, dtype: Any) -> Params:
-    """Of independent normals. Training starts there."""
+    """Training starts there."""
     means = [-0.5, -1.5, 0, -1, -2], [-1] * len(KINDS), np.zeros(d), np.zeros((d, len(KINDS)))
     return Params(*(np.asarray(each, dtype) for each in means))
 
 
-def _prior_precisions(scores: Float[Array, " n"], present: Array, k: int) -> Params:
-    """Under long tails a few sites would decide the weights of the columns, which so hold firmer.
+def _prior_gradient(params: Params, means: Params, firmness: Array) -> Params:
+    """Of −ln p. Below 0 the weights have Student's tails, so that a useless column can leave."""
+    kernel, kinds, *weights = jax.tree.map(operator.sub, params, means)
+    pulls = [firmness * each / (1 + (each.clip(max=0) / _TAIL) ** 2) for each in weights]
+    return Params(kernel * _KERNEL_PRECISIONS.astype(kernel.dtype), kinds / 9, *pulls)
 
-    `scores` are the squared leave-one-out z-scores. Labels, of several outputs, hold firmer still.
+def _firmness(scores: Float[Array, " n"], batch: Observed) -> Array:
+    """The precision of the weights' prior. It grows where a few sites would decide them.
+
+    `scores` are the squared leave-one-out z-scores. Several outputs are mostly one-hot labels.
     """
-    kurtosis = safe_divide(present.sum() * (scores**2).sum(), scores.sum() ** 2)
-    firmness = ((kurtosis - 1) / 2).clip(1) * (1 if k == 1 else FIRM)
-    return Params(np.array([0.25, 0.1, 0.25, 0, 0.1], scores.dtype), 1 / 9, firmness, firmness)
+    count = (batch.weights > 0).sum().astype(scores.dtype)
+    kurtosis = safe_divide(count * (scores**2).sum(), scores.sum() ** 2)
+    return ((kurtosis - 1) / 2).clip(1) * (1 if batch.y.shape[2] == 1 else _FIRMER_FOR_LABELS)
 
-FIRM=3
 
 def gradient(
     params: Params, batch: Observed, blocks: Array, target: Array
@@ -151,7 +166,7 @@ class _State(NamedTuple):
 
 
 def train(
-    sites: Observed, log_slopes: Float[Array, " targets"], blocks: Array, d: int, seed: Array
+    sites: Observed, log_slopes: Float[Array, " targets"], blocks: Array, d: int, seed: Array, effort: Effort
 ) -> tuple[Kernel, Float[Array, " F"], Int[Array, ""]]:
     """The kernel, the scale of each coordinate, and the likeliest version of y.
 
@@ -159,34 +174,34 @@ def train(
     """
     xp, n = namespace(sites.points), (sites.weights > 0).sum().astype(sites.y.dtype)
     means = _prior_means(d, sites.y.dtype)
-    size = min(_BATCH, len(sites.y) if is_traced(n) else max(int(n), 1))
+    wanted = xp.where(n <= _SMALL_TABLE, effort.small_batch, effort.batch).clip(1, n.clip(1))
+    most = effort.small_batch if len(sites.y) <= _SMALL_TABLE else effort.batch
+    size = min(most, len(sites.y)) if is_traced(n) else int(wanted)
     hashes = mix(np.arange(len(sites.y)))
 
     def one_step(step: Any, state: _State) -> _State:
         keys = mix(hashes ^ mix(step.astype(np.uint32) + 1) ^ mix(seed)) >> 1
         chosen = xp.argsort(xp.where(sites.weights > 0, keys, np.uint32(2**31)))[:size]
         batch = jax.tree.map(lambda field: take(field, chosen), sites)
+        batch = batch._replace(weights=batch.weights * (np.arange(size) < wanted))
         grad, squares, scores = gradient(state.params, batch, blocks, safe_argmin(state.losses))
-        precisions = _prior_precisions(scores, (batch.weights > 0).astype(n.dtype), sites.y.shape[2])
-        grad = jax.tree.map(
-            lambda grad, value, mean, precision: xp.nan_to_num(grad) + precision * (value - mean) / n,
-            *(grad, state.params, means, precisions),
-        )
+        pull = _prior_gradient(state.params, means, _firmness(scores, batch))
+        grad = jax.tree.map(lambda data, prior: xp.nan_to_num(data) + prior / n, grad, pull)
         losses = xp.log(squares + 1e-30) / 2 - log_slopes
         losses = 0.8 * state.losses + 0.2 * (losses - losses[0])
-        return _State(*_adam(state, grad, step.astype(n.dtype)), losses)
+        return _State(*_adam(state, grad, step.astype(n.dtype), effort), losses)
 
     zeros = jax.tree.map(np.zeros_like, means)
     start = jax.tree.map(xp.asarray, _State(means, (zeros, zeros), log_slopes[0] - log_slopes))
-    params, _, losses = repeat(one_step, start, _STEPS, "learning the kernel")
+    params, _, losses = repeat(one_step, start, effort.steps, "learning the kernel")
     return Kernel(*xp.exp(params.kernel)), params.scales(blocks), safe_argmin(losses)
 
 
-def _adam(state: _State, grad: Params, step: Array) -> tuple[Params, tuple[Params, Params]]:
+def _adam(state: _State, grad: Params, step: Array, effort: Effort) -> tuple[Params, tuple[Params, Params]]:
     """As optax's, which cannot run in NumPy. The rate falls to 0 over the second half."""
     first = jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, state.moments[0], grad)
     second = jax.tree.map(lambda old, new: 0.98 * old + 0.02 * new**2, state.moments[1], grad)
-    rate = _RATE * (2 - 2 * step / _STEPS).clip(0, 1)
+    rate = effort.rate * (2 - 2 * step / effort.steps).clip(0, 1)
     rate *= (1 - 0.98 ** (step + 1)) ** 0.5 / (1 - 0.9 ** (step + 1))
     moved = jax.tree.map(lambda p, m, v: p - rate * m / (v**0.5 + 1e-8), state.params, first, second)
     return moved, (first, second)
