@@ -22,10 +22,7 @@ def run(options):
     report.table(
         "Everyday tables: test RMSE, or the root of the Brier score",
         ["table", "jkr", "best peer", "ratio", "90% intervals cover, %"],
-        (
-            [name, ours[name][0], best[name], f"{ratios[name]:.3f}", ours[name][1]]
-            for name in names
-        ),
+        ([name, ours[name][0], best[name], f"{ratios[name]:.3f}", ours[name][1]] for name in names),
     )
     print(f"\nGeometric mean of the ratios: {geometric_mean(ratios.values()):.3f}")
     print(f"In a new process: jkr {seconds:.0f} s, CatBoost {peer_seconds:.0f} s")

@@ -14,10 +14,10 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jkr._core.arrays import numeric, require, with_gaps
-from jkr._core.wild import inliers
-from jkr.auto import api, prediction
-from jkr.metrics import Linear, MetricLike, Scaled
+from jkr._core.arrays import count, numeric, require, with_gaps
+from jkr._core.wild import inliers, mean_and_sd
+from jkr.auto import api, axes, prediction, reading
+from jkr.metrics import Linear, MetricLike
 
 __all__ = ["KernelClassifier", "KernelRegressor", "MetricLearner"]
 
@@ -36,11 +36,23 @@ class _Estimator(BaseEstimator):
         if not reset:
             check_is_fitted(self)
         if not hasattr(X, "columns"):
-            X = check_array(
-                _unmasked(X), dtype=[np.float64, np.float32], estimator=self, input_name="X"
-            )
+            X = self._numbers(_unmasked(X), [np.float64, np.float32])
         validate_data(self, X, y, reset=reset, skip_check_array=True)
         return X
+
+    def _numbers(self, X: Any, dtype: Any) -> np.ndarray:
+        finite = "allow-nan" if self.__sklearn_tags__().input_tags.allow_nan else True
+        return check_array(X, dtype=dtype, ensure_all_finite=finite, estimator=self, input_name="X")
+
+    def _fit(self, fit: Any, X: Any, y: Any, weights: Any, groups: Any, **options: Any) -> None:
+        """A test fold may have a gap where its training folds had none."""
+        model = fit(X, y, weights=_array(weights), groups=groups, **options)
+        self.model_ = reading.answering_gaps(model)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = getattr(self, "metric", None) is None
+        return tags
 
     def _labels(self, y: Any) -> np.ndarray:
         labels, gaps = with_gaps(y)
@@ -85,9 +97,7 @@ class KernelRegressor(RegressorMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         X = self._table(X, y, reset=True)
-        self.model_ = api.fit(
-            X, _outputs(y), weights=_array(sample_weight), groups=groups, **self.get_params(False)
-        )
+        self._fit(api.fit, X, _outputs(y), sample_weight, groups, **self.get_params(False))
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -121,9 +131,7 @@ class KernelClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         X, options = self._table(X, y, reset=True), self.get_params(False)
-        self.model_ = api.fit_classifier(
-            X, self._labels(y), weights=_array(sample_weight), groups=groups, **options
-        )
+        self._fit(api.fit_classifier, X, self._labels(y), sample_weight, groups, **options)
         self.classes_ = self.model_.classes
         return self
 
@@ -142,42 +150,48 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimato
     Args:
         method: "adaptive" learns a linear map, and "vsm" a weight for each column.
         task: "classification", "regression", or "auto", which takes whole numbers for classes.
+        n_components: keeps this many principal axes of the mapped rows, the widest first.
 
     Attributes:
-        components_: `(k, d)`. `transform` gives `(X − mean_) @ components_.T`.
+        components_: `(k, d)`. `transform` gives `(X − mean_) @ components_.T`, with the
+            mean in place of a gap.
     """
 
-    def __init__(self, method: str = "adaptive", task: str = "auto") -> None:
-        self.method, self.task = method, task
+    def __init__(
+        self, method: str = "adaptive", task: str = "auto", n_components: int | None = None
+    ) -> None:
+        self.method, self.task, self.n_components = method, task, n_components
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         if self.task not in ("auto", "classification", "regression"):
             raise ValueError(
                 f"task must be 'auto', 'classification' or 'regression'; got {self.task!r}"
             )
-        X = check_array(self._table(X, y, reset=True), dtype=np.float64)
-        weights = _array(sample_weight)
+        X, k = self._numbers(self._table(X, y, reset=True), np.float64), self.n_components
+        if k is not None and count(k, "n_components") > X.shape[1]:
+            raise ValueError(f"n_components must be at most the {X.shape[1]} columns of X; got {k}")
         if self.task == "classification" or (self.task == "auto" and _are_classes(y)):
-            self.model_ = api.fit_classifier(
-                X, self._labels(y), method=self.method, weights=weights, groups=groups
-            )
+            fit, y = api.fit_classifier, self._labels(y)
         else:
-            self.model_ = api.fit(
-                X, _outputs(y), method=self.method, weights=weights, groups=groups
-            )
-        metric = self.model_.metric
+            fit, y = api.fit, _outputs(y)  # type: ignore[assignment]
+        self._fit(fit, X, y, sample_weight, groups, method=self.method)
+        weights = np.asarray(self.model_.rows.weights, float)
+        self.mean_, metric = _mean(X, weights), self.model_.metric
         if isinstance(metric, Linear):
             self.components_ = np.array(metric.A, float)
         else:
-            self.components_ = np.eye(X.shape[1]) * (
-                np.asarray(metric.w) if isinstance(metric, Scaled) else 1
-            )
-        self._n_features_out, self.mean_ = len(self.components_), _mean(X, weights)
+            self.components_ = np.eye(X.shape[1]) * np.asarray(getattr(metric, "w", 1))
+        if k is not None:
+            widest = axes.principal(self._mapped(X), weights, k).T @ self.components_
+            self.components_ = np.pad(widest, ((0, k - len(widest)), (0, 0)))
+        self._n_features_out = len(self.components_)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
-        X = check_array(self._table(X, reset=False), dtype=np.float64)
-        return (X - self.mean_) @ self.components_.T
+        return self._mapped(self._numbers(self._table(X, reset=False), np.float64))
+
+    def _mapped(self, X: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(X - self.mean_) @ self.components_.T
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -185,11 +199,12 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Estimato
         return tags
 
 
-def _mean(X: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+def _mean(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Without wild cells, one of which would round away all the others once it is subtracted."""
-    weights = np.ones(len(X)) if weights is None else weights
-    counted = inliers(X - np.median(X[weights > 0], 0), weights > 0)
-    return np.average(X, 0, weights[:, None] * counted)
+    medians = np.ma.median(np.ma.masked_invalid(X[weights > 0]), 0).filled(0)
+    deviations = X - medians
+    counted = inliers(np.nan_to_num(deviations), weights > 0) & ~np.isnan(X)
+    return medians + mean_and_sd(np.nan_to_num(deviations), weights[:, None] * counted)[0]
 
 
 def _are_classes(y: Any) -> bool:

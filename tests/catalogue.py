@@ -165,6 +165,7 @@ RUN_BY_OTHERS = {
         "predict_slope",
         "loo_predict",
         "feature_importance",
+        "encode",
         "save",
         "load",
     ),

@@ -182,11 +182,14 @@ def test_tables_of_any_make_agree(rng):
 
 @pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame])
 @pytest.mark.parametrize("name", ["dose", "kind", "when", "flag"])
-def test_a_missing_value_names_its_column_and_row(rng, make, name):
+def test_a_gap_is_a_value_of_its_own(rng, make, name):
     table, y = columns(rng)
-    table[name] = [None if i == 17 else v for i, v in enumerate(np.array(table[name], object))]
-    with pytest.raises(ValueError, match=rf"{name}.*row 17"):
-        jkr.fit(make(table), y)
+    is_gap = np.arange(len(y)) % 4 == 0
+    y = np.where(is_gap, 9, y)
+    table[name] = np.where(is_gap, None, np.array(table[name], object)).tolist()
+    model = jkr.fit(make(table)[:200], y[:200])
+    found = jkr.predict(model, make(table)[200:])
+    assert rms(found.mean - y[200:]) < 0.1 and not found.status.any()
 
 
 @pytest.mark.parametrize(
@@ -195,14 +198,14 @@ def test_a_missing_value_names_its_column_and_row(rng, make, name):
         (lambda: jkr.fit(LINE, LINE, method="best"), "method"),
         (lambda: jkr.fit(LINE, LINE[:5]), r"\(10,\) and \(5,\)"),
         (lambda: jkr.fit(LINE[:0], LINE[:0]), "X must have at least one row"),
-        (lambda: jkr.fit(LINE, np.where(LINE == 7, np.nan, 1)), "y.*row 7"),
+        (lambda: jkr.fit(LINE, np.where(LINE == 7, np.inf, 1)), "y.*row 7"),
+        (lambda: jkr.fit(pd.DataFrame({"a": [1, np.nan], "b": [1, np.inf]}), [1, 2]), "row 1.*'b'"),
+        (lambda: jkr.fit(LINE, np.c_[LINE, np.nan * LINE]), r"every row.*outputs \[1\]"),
+        (lambda: jkr.fit(np.nan * LINE, LINE), "X has nothing but missing"),
+        (lambda: jkr.fit([1, np.nan], [1, 2], metric=jkr.metrics.manhattan), "X.*row 1"),
         (lambda: jkr.fit(pd.DataFrame({"price": ["1.5", "2"]}), [1, 2]), "price.*as text"),
-        (
-            lambda: jkr.fit(pd.DataFrame({"id": [f"u{i}" for i in range(200)]}), np.ones(200)),
-            "id.*limit",
-        ),
-        (lambda: jkr.fit(np.eye(2, 5000), [1, 2]), "4,096 columns"),
-        (lambda: jkr.fit_classifier(LINE[:2], ["a", None]), "labels.*row 1"),
+        (lambda: jkr.fit(np.eye(2, 140_000), [1, 2]), "131,072 columns"),
+        (lambda: jkr.fit_classifier(LINE[:2], [None, None]), "labels.*not missing"),
         (lambda: jkr.fit_classifier(LINE, range(10), num_classes=3), "labels.*row 3"),
         (lambda: jkr.predict_interval(jkr.fit(LINE, LINE), 1, level=90), "level"),
         (lambda: jkr.predict_labels(jkr.fit_classifier(LINE, LINE > 4), [1, np.nan]), "row 1"),

@@ -123,16 +123,13 @@ def test_a_traced_query_of_times_is_in_seconds():
         pa.chunked_array([pa.array(["a", "b", None] * 16).dictionary_encode()]),
     ],
 )
-def test_a_missing_label_is_no_class_group_or_level(labels):
-    with pytest.raises(ValueError, match=r"labels.*row 2"):
-        jkr.fit_classifier(LINE, labels)
+def test_a_missing_label_is_no_class_or_group(labels):
+    assert len(jkr.fit_classifier(LINE, labels).classes) == 2
     with pytest.raises(ValueError, match=r"y.*row 2"):
         jkr.sklearn.KernelClassifier().fit(LINE[:, None], labels)
     with pytest.raises(ValueError, match=r"groups.*row 2"):
         jkr.cv_bandwidth(LINE, LINE, groups=labels)
-    with pytest.raises(ValueError, match=r"X.*row 2"):
-        jkr.fit(labels, LINE)
-    assert len(jkr.fit_classifier(LINE, labels, weights=LINE % 3 != 2).classes) == 2
+    assert_close(jkr.predict(jkr.fit(labels, LINE % 3), labels).mean[:2], [0, 1], 0.01)
 
 
 def test_names_in_plots_stay_text():

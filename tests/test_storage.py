@@ -67,24 +67,27 @@ def test_format_1_keeps_its_columns_classes_and_options(path):
         jkr.load(format_1("own_metric", path))
 
 
-@pytest.mark.parametrize("name", np.load(HERE / "answers_2.npz"))
-def test_format_2_from_an_older_method_is_fitted_again_from_its_rows(name):
+@pytest.mark.parametrize(
+    ("name", "suffix"),
+    [(name, each) for each in ("", ".2") for name in np.load(HERE / f"answers_2{each}.npz")],
+)
+def test_format_2_from_an_older_method_is_fitted_again_from_its_rows(name, suffix):
     fit, queries = CASES[name]
-    found = answers(name, jkr.load(HERE / f"{name}.npz"), queries)
+    found = answers(name, jkr.load(HERE / f"{name}{suffix}.npz"), queries)
     assert_close(found, answers(name, fit(), queries), 5e-3)
-    old_mean, old_width = np.load(HERE / "answers_2.npz")[name]
+    old_mean, old_width = np.load(HERE / f"answers_2{suffix}.npz")[name]
     assert np.all(abs(found[0] - old_mean) < 0.1 * old_width)
 
 
-@pytest.mark.parametrize("name", np.load(HERE / "answers_2.2.npz"))
+@pytest.mark.parametrize("name", np.load(HERE / "answers_2.3.npz"))
 @pytest.mark.parametrize("method_changed", [False, True])
 def test_format_2_gives_its_answers_as_stored_and_as_fitted_again(
     name, method_changed, monkeypatch
 ):
     """If only the second fails, the method has changed, and `storage.ESTIMATOR` must rise."""
     monkeypatch.setattr(storage, "ESTIMATOR", storage.ESTIMATOR + method_changed)
-    found = answers(name, jkr.load(HERE / f"{name}.2.npz"), CASES[name][1])
-    assert_close(found, np.load(HERE / "answers_2.2.npz")[name], 0.03 if method_changed else 5e-3)
+    found = answers(name, jkr.load(HERE / f"{name}.3.npz"), CASES[name][1])
+    assert_close(found, np.load(HERE / "answers_2.3.npz")[name], 0.03 if method_changed else 5e-3)
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"adapter", "stacked"}))

@@ -71,7 +71,9 @@ def _points(X: Any, weights: Any, metric: Metric) -> tuple[Any, tuple[tables.Col
     described = tables.describe(raw, names, counted, metric.shift_invariant)
     for name, column in zip(names or range(len(raw)), described):
         if column.is_categorical:
-            raise TypeError(f"column {name!r} of X holds text; encode it as numbers, or use jkr.fit")
+            raise TypeError(
+                f"column {name!r} of X holds text; encode it as numbers, or use jkr.fit"
+            )
     points = tables.encode(raw, described, names, counted)
     return points[:, 0] if names is None and np.ndim(X) == 1 else points, described
 
@@ -134,7 +136,9 @@ def outputs(y: Any, name: str, shape: tuple[int, ...]) -> Any:
         raise ValueError(f"X must have at least one row and one column; got shape {shape}")
     array = np.zeros((shape[0], 0)) if y is None else numeric(y, name)
     if array.shape[:1] != shape[:1]:
-        raise ValueError(f"X and {name} must have as many rows; got shapes {shape} and {array.shape}")
+        raise ValueError(
+            f"X and {name} must have as many rows; got shapes {shape} and {array.shape}"
+        )
     return array
 
 

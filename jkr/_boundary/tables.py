@@ -73,7 +73,9 @@ class Schema:
         return np.append(encoded, encoded[list(self.gapped)])
 
 
-def describe(raw: list[Values], names: Any, counted: np.ndarray, centre: bool) -> tuple[Column, ...]:
+def describe(
+    raw: list[Values], names: Any, counted: np.ndarray, centre: bool
+) -> tuple[Column, ...]:
     """From the `counted` rows; the others may hold anything. Numbers may move if `centre`."""
     raw = [_among(each, counted) for each in raw]
     faults = [

@@ -14,8 +14,8 @@ def numeric(value: Any, name: str) -> Any:
     """A NumPy array of real numbers, or a tracer. Halves become float32."""
     if hasattr(value, "toarray"):
         raise TypeError(
-            f"{name} is a sparse matrix. Pass {name}.toarray() if that fits in memory, or reduce it "
-            "first, as scikit-learn's TruncatedSVD does; give categories as one column of labels"
+            f"{name} is a sparse matrix. Pass {name}.toarray() if that fits in memory, or reduce "
+            "it first, as scikit-learn's TruncatedSVD does; give a category as one column of labels"
         )
     if np.ma.isMaskedArray(value):
         value = np.ma.filled(np.ma.asarray(value, float), np.nan)

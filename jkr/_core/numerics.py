@@ -106,6 +106,11 @@ def segment_sum(values: Any, segments: Any, count: int) -> Any:
     if is_traced(values, segments):
         return jax.ops.segment_sum(values, segments, count)
     width = values[0].size
+    if values.size > 2**22 and width > 1:  # `bincount` would take five times their memory
+        sums = np.empty((count, *values.shape[1:]), values.dtype)
+        for column in np.ndindex(values.shape[1:]):
+            sums[:, *column] = np.bincount(segments, values[:, *column], count)
+        return sums
     cells = segments[:, None] * np.int64(width) + np.arange(width)
     sums = np.bincount(cells.ravel(), values.ravel(), count * width)
     return sums.astype(values.dtype).reshape(count, *values.shape[1:])

@@ -1,6 +1,7 @@
 """Splits queries into tiles, so that memory is bounded forward and backward."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -77,13 +78,21 @@ def over_queries(
     compiles = m >= numpy_below
     shared = jax.device_put(shared) if compiles else shared
 
-    def on_tile(start: int) -> Any:
+    results: list[Any] = []
+    lock = threading.Lock()
+
+    def on_tile(start: int) -> None:
         part = jax.tree.map(lambda leaf: leaf[start : start + tile], per_query)
         part = jax.tree.map(lambda leaf: grown(leaf, tile), part) if compiles else part
-        return to_numpy(function(shared, part))
+        found = to_numpy(function(shared, part))
+        with lock:  # joining the parts at the end would take twice the memory
+            if not results:
+                results.append(jax.tree.map(lambda a: np.empty((m, *a.shape[1:]), a.dtype), found))
+        for whole, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(found)):
+            whole[start : start + tile] = leaf[: m - start]
 
-    parts = map_in_threads(on_tile, range(0, m, tile), what)
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:m], *parts)
+    map_in_threads(on_tile, range(0, m, tile), what)
+    return results[0]
 
 
 def where_needed(

@@ -12,7 +12,7 @@ from jkr.auto import aggregation, neighborhoods
 from jkr.auto.aggregation import Aggregation, Answer, Window
 from jkr.auto.experts import Estimates, global_gp, local_gp, local_polynomial, onto_simplex
 from jkr.auto.neighborhoods import Index, Neighborhood, Queries, over_tiles
-from jkr.auto.prepare import VALIDATION_ROWS, Rows
+from jkr.auto.prepare import Rows, validation_rows
 
 
 class Known(NamedTuple):
@@ -136,7 +136,9 @@ def _gather(
     ]
     if experts.global_gp is not None:
         close = aggregation.window(nearest.validated[:, None], nearest.distances[:, None], 12)
-        variance = safe_divide(close.total(experts.global_gp.variances[:, None])[:, 0], close.taper.sum(2))
+        variance = safe_divide(
+            close.total(experts.global_gp.variances[:, None])[:, 0], close.taper.sum(2)
+        )
         smooth.insert(0, global_gp.estimates(global_mean, variance, narrow))
     return sites, narrow, cells, smooth, around
 
@@ -176,11 +178,12 @@ def _allowed(index: Index, count: int) -> Array:
 
 def _window_levels(index: Index) -> Array:
     """The finest levels whose cells hold several validation rows each."""
-    first = (index.anchors > VALIDATION_ROWS // 4).sum(dtype=np.int32)
+    first = (index.anchors > validation_rows(index.sites.y) // 4).sum(dtype=np.int32)
     return first + np.arange(min(len(index.capacities), aggregation.SCALES - 1), dtype=np.int32)
 
 
 def _table_starts(index: Index) -> np.ndarray:
     """Where each scale begins in the table of losses, and where the table ends."""
-    cells = [min(size, VALIDATION_ROWS // 4) for size in index.capacities[: aggregation.SCALES - 1]]
-    return np.cumsum([0, min(len(index.sites.y), VALIDATION_ROWS), *cells], dtype=np.int32)
+    most = validation_rows(index.sites.y)
+    cells = [min(size, most // 4) for size in index.capacities[: aggregation.SCALES - 1]]
+    return np.cumsum([0, min(len(index.sites.y), most), *cells], dtype=np.int32)

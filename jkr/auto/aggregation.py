@@ -5,7 +5,8 @@ As far as that local evidence proves to be luck, one overall mixture takes its p
 several columns the global GP stands apart from all this, and is given its share last.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +25,7 @@ from jkr._core.numerics import (
     sum_last,
 )
 from jkr._engine.backend import hot, map_each, stage
-from jkr._engine.tiles import weighted_rows, with_zero_rows
+from jkr._engine.tiles import over_queries, weighted_rows, with_zero_rows
 from jkr.auto.experts import Estimates, global_gp
 from jkr.auto.prepare import Rows, validation_part
 
@@ -131,10 +132,10 @@ def fit(
 
     If there is a global GP, `flattery` counts the axes that were learned for the other experts.
     """
-    xp, n, rows = namespace(homes), len(rows.evidence), validation_part(rows)
+    xp, n, rows = namespace(homes), len(rows.evidence), validation_part(rows, rows.held_out.y)
     counted, y, weights = rows.counted, rows.held_out.y, rows.precision * rows.counted
-    residuals = experts.mean - y[:, None]
-    squares = sum_last(residuals**2) * weights[:, None]
+    squares = _in_parts(lambda means, y: sum_last((means - y[:, None]) ** 2), experts.mean, y)
+    squares = squares * weights[:, None]
     is_global = np.arange(-len(allowed), 0) == global_gp.PLACE
     if flattery is not None:
         allowed = allowed & ~is_global
@@ -149,7 +150,7 @@ def fit(
     losses = squares / levels[:, None], totals / (safe_divide(totals.min(), counted.sum()) + 1e-12)
     losses = _for_dependent_noise(*losses, experts.variance, counted, correlation)
     if rows.groups is not None:
-        best = residuals[:, losses[0].sum(0).argmin()] * counted[:, None]
+        best = (experts.mean[:, losses[0].sum(0).argmin()] - y) * counted[:, None]
         effect = _design_effect(best, rows.groups, n)
         losses = losses[0] / effect, losses[1] / effect
 
@@ -159,7 +160,7 @@ def fit(
     likelihoods = _likelihoods(in_windows[:_EM_ROWS], allowed).swapaxes(0, 1)
     priors = map_each(lambda each: _prior(each, counted[:_EM_ROWS], allowed), likelihoods)
     local = LocalEvidence(table, allowed, priors, (scales / scales.sum()).astype(y.dtype))
-    local_weights = local.weights(in_windows)
+    local_weights = _in_parts(local.weights, in_windows)
 
     # 3. The overall mixture, and its share.
     if class_shares is None:
@@ -175,7 +176,8 @@ def fit(
 
     # 4. The global GP's share.
     def mixed() -> Array:
-        return ((share * overall + (1 - share) * local_weights)[:, None] @ experts.mean)[:, 0]
+        weights = share * overall + (1 - share) * local_weights
+        return (weights[:, None] @ experts.mean)[:, 0]
 
     if flattery is not None:
         others, gp = mixed(), experts.mean[:, global_gp.PLACE]
@@ -187,14 +189,20 @@ def fit(
     offset = _offset(y - mixed(), weights, levels) * (class_shares is None)
     usage = share * overall + (1 - share) * safe_divide(counted @ local_weights, counted.sum())
     aggregation = Aggregation(local, overall, share, offset, usage)
-    return aggregation, aggregation.combine(experts, local_weights)
+    return aggregation, _in_parts(aggregation.combine, experts, local_weights)
+
+
+def _in_parts(function: Callable[..., Any], *per_row: Any) -> Any:
+    """`function(*per_row)`, without NumPy's temporary copies of all the estimates."""
+    sizes: dict[str, Any] = {"tile": 1024, "traced_tile": 2**16, "numpy_below": np.inf}
+    return over_queries(lambda _, part: function(*part), None, per_row, **sizes)
 
 
 def _global_share(step: Array, residuals: Array, weights: Array, flattery: int) -> Array:
     """Least squares, drawn to a fixed share: the more so, the more was learned from these rows."""
     size, pull = weights @ sum_last(step**2), weights @ sum_last(step * residuals)
     left = residuals - safe_divide(pull, size).clip(0, 1) * step
-    prior = _ROWS_FOR_EACH_AXIS * flattery * safe_divide(weights @ sum_last(left**2), (weights > 0).sum())
+    prior = _ROWS_FOR_EACH_AXIS * flattery * (weights * sum_last(left**2)).mean(where=weights > 0)
     return safe_divide(pull + _GLOBAL_SHARE * prior, size + prior).clip(0, 1)
 
 

@@ -112,7 +112,9 @@ def fit_classifier(
 def _settings(key: Array | None, min_bandwidth: Any, method: str, data: Data) -> Settings:
     if min_bandwidth is not None and method == "vsm":
         raise ValueError("min_bandwidth needs a method other than 'vsm', whose kernel has ten rows")
-    least = 0 if min_bandwidth is None else in_seconds(min_bandwidth, "min_bandwidth", data.has_times)
+    least = (
+        0 if min_bandwidth is None else in_seconds(min_bandwidth, "min_bandwidth", data.has_times)
+    )
     return Settings(seed_of(key), scalar(least, "min_bandwidth", or_zero=True))
 
 

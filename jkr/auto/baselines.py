@@ -20,7 +20,7 @@ from jkr._engine.solve import terms
 from jkr._engine.tiles import over_queries
 from jkr.auto.aggregation import Answer
 from jkr.auto.neighborhoods import NEIGHBORS, Index, Queries
-from jkr.auto.prepare import VALIDATION_ROWS
+from jkr.auto.prepare import validation_rows
 from jkr.kernels import gaussian
 from jkr.status import flags
 from jkr.vsm import model as vsm
@@ -140,5 +140,5 @@ def fit(
         method: Baseline = _fit_vsm(data) if log_r is None else Vsm(data, log_r)
     else:
         method = (_fit_global if name == "global" else _fit_lepski)(data, min_bandwidth)
-    labels, first = tuning_labels(data), slice(VALIDATION_ROWS)
+    labels, first = tuning_labels(data), slice(validation_rows(data.y))
     return method, method.at(data.X[first], LeftOut(labels, labels.T[first]))

@@ -102,4 +102,6 @@ def _edges(values: Float[Array, "n b"], present: Array, count: int) -> Float[Arr
         places = (2 * np.arange(parts + 1)[:, None] * last + parts) // (2 * parts)
         return xp.take_along_axis(ordered, places, 0)
 
-    return xp.sort(xp.vstack([quantiles(ordered, count), quantiles(distinct, count // 2)[1:-1]]), 0).T
+    return xp.sort(
+        xp.vstack([quantiles(ordered, count), quantiles(distinct, count // 2)[1:-1]]), 0
+    ).T

@@ -48,7 +48,9 @@ def fit(codes: Int[Array, "n c"], residuals: Float[Array, "n k"], rows: Rows) ->
     penalties = xp.asarray(_PENALTIES, residuals.dtype)
 
     def of_column(code: Array, residuals: Array) -> tuple[Shifts, Shifts]:
-        together = index if rows.groups is None else copies.first_equal(weights > 0, code, rows.groups)
+        together = (
+            index if rows.groups is None else copies.first_equal(weights > 0, code, rows.groups)
+        )
         values = weights[:, None] * xp.hstack([xp.ones_like(residuals[:, :1]), residuals])
         totals = segment_sum(values, code, n + 1)
         others = totals[code] - segment_sum(values, together, n)[together]

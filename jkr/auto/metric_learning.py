@@ -2,8 +2,8 @@
 
 Adam minimises ½ ln(leave-one-out MSE of the local GP) + (4‖Δs − mean Δs‖² + 24d‖A‖²)/n, for the map
 z = x·diag(eˢ)(I + A), where s starts at s − Δs, halfway to the global GP's weights. Part of the way
-through, the useless columns are dropped, since the penalty only shrinks them. Many columns are first
-reduced to a few axes. Under a given metric only the kernel is learned.
+through, the useless columns are dropped, since the penalty only shrinks them. Many columns are
+first reduced to a few axes. Under a given metric only the kernel is learned.
 """
 
 from typing import Any, NamedTuple
@@ -92,7 +92,7 @@ def learn(
     callback: Callback | None,
 ) -> tuple[LinearMap | None, local_gp.Hyperparameters]:
     """The map starts from the columns' `strengths`. With None, `metric` stays as it is."""
-    sites, rows = validation_part((inlying_sites(sites, rows), rows))
+    sites, rows = validation_part((inlying_sites(sites, rows), rows), sites.y)
     basis = anchor = None
     if strengths is not None and len(strengths) > axes.MOST:
         basis, strengths = axes.of_many_columns(sites.points, sites.weights, strengths)
@@ -106,7 +106,9 @@ def learn(
     xp, d, present = namespace(sites.y), sites.points.shape[1], (rows.evidence > 0).sum()
     points = sites.points if anchor is None else with_zero_columns(sites.points)
     is_column = np.arange(points.shape[1]) < d
-    problem = _Problem(sites._replace(points=points), metric, is_column, rows.evidence.sum(), anchor)
+    problem = _Problem(
+        sites._replace(points=points), metric, is_column, rows.evidence.sum(), anchor
+    )
     start = _initial(problem, d)
 
     steps = xp.where(present <= _SMALL_TABLE, _FEW_STEPS, _STEPS)

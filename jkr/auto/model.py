@@ -106,7 +106,7 @@ class Model:
     """What `jkr.fit` returns: a pytree, which `jkr.save` and pickle can store.
 
     Attributes:
-        metric: the metric in use, as any `metric=` takes it, on the columns that `jkr.encode` gives.
+        metric: the metric in use, as any `metric=` takes it, on the columns of `jkr.encode`.
         columns: the names of the columns of X, or None if it had none.
         classes: a classifier's labels, in the order of its probabilities.
         noise_correlation: `output`, between the noise of one row and of the next along a single

@@ -23,7 +23,6 @@ from jkr._engine.tiles import over_queries
 from jkr.auto import axes
 from jkr.auto.prepare import (
     FOLDS,
-    VALIDATION_ROWS,
     HeldOut,
     Rows,
     Sites,
@@ -98,12 +97,13 @@ def build(sites: Sites, metric: Metric, rows: Rows, *, coarsen: bool) -> Index:
     while coarsen and capacities[-1] >= NEIGHBORS:
         capacities.append(min(-(-capacities[-1] // _COARSENING), most))
         anchors.append(xp.minimum(-(-anchors[-1] // _COARSENING), most))
-    last = validation_part(rows.held_out.site).max()
+    validation_sites = validation_part(rows.held_out.site, sites.y)
+    validated = np.arange(len(validation_sites)) <= validation_sites.max()
     return Index(
         sites=sites,
         metric=metric,
         axes=_principal_axes(sites, metric) if metric.has_offsets else None,
-        validated=None if n <= VALIDATION_ROWS else np.arange(VALIDATION_ROWS) <= last,
+        validated=None if len(validated) == n else validated,
         anchors=xp.stack(anchors)[1:],
         needed=xp.stack(anchors)[:-1] >= NEIGHBORS,
         capacities=tuple(capacities[1:]),
@@ -124,7 +124,7 @@ def find(index: Index, queries: Array, held_out: HeldOut | None, count: int) -> 
     """The `count` nearest sites, and the nearest cells."""
     sites = validated = nearest_sites(index.sites, index.metric, queries, count, held_out)
     if index.validated is not None:
-        first = validation_part(index.sites)
+        first = validation_part(index.sites, index.sites.y)
         first = first._replace(weights=first.weights * index.validated)
         validated = nearest_sites(first, index.metric, queries, NEIGHBORS, held_out)
     cells = _nearest_cells(index, queries, NEIGHBORS) if index.capacities else None
@@ -143,7 +143,8 @@ def over_tiles(function: Callable[..., T], shared: Any, queries: Any, what: str 
     sites, m = shared[0].sites, len(jax.tree.leaves(queries)[0])
     d, k = sites.points[0].size, sites.y.shape[1]
     floats = 4096 + NEIGHBORS * (d + k) + (d > 1) * 2 * NEIGHBORS**2
-    tile = 64 if d > 256 else _TILE if m < backend.COMPILED_FROM else fixed_tile(2 * _TILE)
+    tile = _TILE if m < backend.COMPILED_FROM else fixed_tile(2 * _TILE)
+    tile = tile if d + k <= 256 else 64 if d + k <= 4096 else 4
     return over_queries(
         function,
         shared,
@@ -182,21 +183,21 @@ def cell_sums(index: Index, rows: Rows, nearest: Nearest) -> Float[Array, "cells
     if nearest.cells is None:
         return None
     xp, held_out, points = namespace(nearest.cells), rows.held_out, index.sites.points
-    own, cells = take(points, held_out.site), sum(index.capacities)
+    own = take(points, held_out.site)
     homes = nearest.cells if len(nearest.cells) == len(own) else _nearest_cells(index, own, 1)
     homes = xp.maximum(homes[..., 0], 0)
 
-    def values(home: Array) -> Array:
-        shifts = _along_axes(index, take(points, home), own[:, None])[:, 0]
-        ones = xp.ones_like(held_out.y[:, :1])
-        return rows.inlier_weight[:, None] * xp.concatenate([ones, shifts, held_out.y], 1)
+    def along_axes(home: Array) -> Array:
+        return _along_axes(index, take(points, home), own[:, None])[:, 0]
 
-    terms = map_each(values, homes.T)
-    places = (index.starts + homes).T * FOLDS + held_out.fold
-    folds = segment_sum(terms.reshape(places.size, -1), places.ravel(), cells * FOLDS)
     # Summing the other folds, rather than subtracting one, leaves an emptied cell at exactly 0.
-    others = 1 - np.eye(FOLDS + 1, FOLDS, dtype=folds.dtype)
-    return others @ folds.reshape(cells, FOLDS, -1)
+    others, levels = 1 - np.eye(FOLDS + 1, FOLDS, dtype=held_out.y.dtype), []
+    for home, shifts, cells in zip(homes.T, map_each(along_axes, homes.T), index.capacities):
+        values = xp.hstack([xp.ones_like(held_out.y[:, :1]), shifts, held_out.y])
+        places = home * FOLDS + held_out.fold
+        folds = segment_sum(rows.inlier_weight[:, None] * values, places, cells * FOLDS)
+        levels.append(others @ folds.reshape(cells, FOLDS, -1))
+    return xp.concatenate(levels)
 
 
 def distances_at(index: Index, queries: Array, listed: Int[Array, "m J"]) -> Float[Array, "m J"]:

@@ -84,9 +84,11 @@ def _fit(data: Data, task: _Task) -> Fitted:
     index = neighborhoods.build(
         sites._replace(points=points), data.metric, rows, coarsen=is_adaptive
     )
-    held_out = prepare.validation_part(rows.held_out)
+    held_out = prepare.validation_part(rows.held_out, sites.y)
     own = take(points, held_out.site)
-    nearest = neighborhoods.find(index, own, held_out, adaptive.neighbors_for(learned.hyperparameters))
+    nearest = neighborhoods.find(
+        index, own, held_out, adaptive.neighbors_for(learned.hyperparameters)
+    )
     queries = Queries(own, None, held_out, nearest)
     rows = prepare.with_peaks(sites, rows, nearest.sites)
 
@@ -138,7 +140,7 @@ def _fit(data: Data, task: _Task) -> Fitted:
     # 6. Give what is left to the levels of large categories, and calibrate again.
     residuals = rows.held_out.y - _held_out_means(fitted, data)
     effects = level_effects.fit(standard.codes, residuals, rows)
-    answer = prepare.validation_part(effects.held_out).added_to(answer)
+    answer = prepare.validation_part(effects.held_out, sites.y).added_to(answer)
     return fitted._replace(level_effects=effects, **calibrated(answer))
 
 
@@ -147,7 +149,9 @@ def _learn(data: Data, sites: prepare.Sites, rows: prepare.Rows, task: _Task) ->
     options, seed, metric, d = task.options, task.settings.seed, data.metric, data.X[0].size
     learns_map = d > 1 and not options.given_metric
     if options.method == "vsm" and learns_map:
-        params, _ = to_numpy(training.fit_rows(data, None, STABILIZER, seed, callback=task.callback))
+        params, _ = to_numpy(
+            training.fit_rows(data, None, STABILIZER, seed, callback=task.callback)
+        )
         stretch = namespace(params.log_r).exp(params.log_weights)
         return _Learned(LinearMap(stretch, None), log_r=params.log_r)
     if options.method != "adaptive" or not metric.has_offsets:
@@ -214,7 +218,9 @@ def _places(weights: Array) -> Array:
 
 def _ends(data: Data) -> Data:
     X = namespace(data.X).stack([data.X.min(0), data.X.max(0)])
-    return dataclasses.replace(data, X=X, y=data.y[:2], weights=data.weights[:2], groups=None, codes=None)
+    return dataclasses.replace(
+        data, X=X, y=data.y[:2], weights=data.weights[:2], groups=None, codes=None
+    )
 
 
 def _reach(queries: Queries, rows: prepare.Rows) -> Array:

@@ -115,7 +115,9 @@ def predict_slope(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Sl
     if not _checked(model).metric.has_offsets:
         raise TypeError("model has a metric with no offsets, and so no slope")
     if model.rows.X.shape[1] > _MOST_SLOPES:
-        raise ValueError(f"predict_slope takes up to {_MOST_SLOPES:,} columns; use jax.grad of predict")
+        raise ValueError(
+            f"predict_slope takes up to {_MOST_SLOPES:,} columns; use jax.grad of predict"
+        )
     (asked, batch), schema = reading.queries(model, queries), model.description.schema
     found = to_numpy(_run(_slopes, model, asked, batch, mesh=mesh, fuses=False))
 
@@ -183,14 +185,14 @@ def feature_importance(model: Model) -> Array:
     """Shares of 1, one for each column of X: how much the model relies on it.
 
     For the global GP that is how far its mean moves when the column is another row's. For the local
-    experts it is how far a standard deviation of the column moves a point in the metric. Each counts
-    by its weight in the model. Columns that say the same share the credit.
+    experts it is how far a standard deviation of the column moves a point in the metric. Each
+    counts by its weight in the model. Columns that say the same share the credit.
     """
     blocks: list[Any] = [each.importance for each in _checked(model).fitted]
     schema = model.description.schema
     if blocks[0] is None:
         raise TypeError("model has a metric with no column weights; fit it with metric=None")
-    shares, owners = sum(to_numpy(blocks)) / len(blocks), schema.owners()
+    shares, owners = namespace(*blocks).stack(to_numpy(blocks)).mean(0), schema.owners()
     in_use = np.unique(reading.in_use(owners, schema))
     return calling.on_device(segment_sum(shares[: len(in_use)], in_use, owners.max() + 1))
 
@@ -301,5 +303,3 @@ def _quantiles(blocks: Blocks, asked: Asked, levels: Array, weights: Any, *, k: 
     flat = xp.where(levels < 1, levels, np.nan).ravel()
     found = outputs.each(lambda each: forecast.quantiles(each, asked, flat, weights), blocks)
     return outputs.side_by_side(found, k).reshape(len(found[0]), *levels.shape, k)
-
-

@@ -18,7 +18,6 @@ from jkr.auto import gaps
 T = TypeVar("T")
 
 FOLDS = 16
-VALIDATION_ROWS = 2**16  # the most rows that are held out in turn, to judge the experts by
 _HIGHEST_PEAK = 1e6  # in standard deviations of the other y
 _FEWEST_AT_A_BOUND = 5  # sites
 _WILDEST_Y = 1e9  # in standard deviations; squares must stay finite
@@ -208,9 +207,14 @@ def nothing_held_out(m: int, y: Array) -> HeldOut:
     return jax.tree.map(namespace(y).asarray, held_out)
 
 
-def validation_part(rows: T) -> T:
+def validation_rows(y: Float[Array, "n k"]) -> int:
+    """The most rows that are held out in turn. Each keeps k estimates from every expert."""
+    return max(2**20 // max(y.shape[1], 16), 1024)
+
+
+def validation_part(rows: T, y: Float[Array, "n k"]) -> T:
     """The first of the shuffled rows; or the first sites, which are theirs."""
-    return jax.tree.map(lambda field: field[:VALIDATION_ROWS], rows)
+    return jax.tree.map(lambda field: field[: validation_rows(y)], rows)
 
 
 def values_at(

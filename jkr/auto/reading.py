@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jkr._boundary import columns, inputs, tables
+from jkr._boundary import calling, columns, inputs, tables
 from jkr._boundary.labels import MOST_VALUES
 from jkr._boundary.tables import Column, Schema
 from jkr._core.arrays import column_names, numeric
@@ -19,6 +19,7 @@ from jkr._core.compiling import own_settings
 from jkr._core.numerics import Array, is_traced, namespace
 from jkr._engine.backend import to_numpy
 from jkr._engine.data import Data
+from jkr.auto import outputs
 from jkr.auto.embedding import Layout
 from jkr.auto.forecast import Asked
 from jkr.auto.model import Model, Options
@@ -46,9 +47,9 @@ def rows(
     weights, has_y = inputs.row_weights(weights, shape), None
     takes_gaps = not options.given_metric and not is_traced(weights)
     if takes_gaps and not is_traced(y):
-        y, weights, has_y = _without_gaps_in_y(y, weights, y_name)
+        y, weights, has_y = _without_gaps_in_y(y, weights, options)
     takes_gaps = takes_gaps and (raw is not None or not is_traced(X))
-    schema = Schema(names and tuple(names), None, shape[1:])
+    schema = Schema(None if names is None else tuple(names), None, shape[1:])
     if takes_gaps:
         had_gaps, weights = _without_empty_rows(X, raw, weights)
         schema = dataclasses.replace(schema, answers_gaps=had_gaps or bool(raw or names))
@@ -63,14 +64,15 @@ def rows(
     return (data, schema) if options.given_metric else _without_constant_columns(data, schema)
 
 
-def _without_gaps_in_y(y: Any, weights: Any, name: str) -> tuple[Any, Any, Any]:
+def _without_gaps_in_y(y: Any, weights: Any, options: Options) -> tuple[Any, Any, Any]:
     """Also `Data.has_y`. A lacking output takes its median, which no fit will see."""
     if y.dtype.kind != "f" or not np.isnan(y).any():
         return y, weights, None
     flat = y.reshape(len(y), -1)
     known = ~np.isnan(flat) & (weights > 0)[:, None]
-    if not known.any(0).all():
-        raise ValueError(f"{name} has nothing but missing values in output {known.any(0).argmin()}")
+    for block in outputs.blocks(flat.shape[1], options):
+        if not known[:, block].all(1).any():
+            raise ValueError(f"y has a missing value in every row, among the outputs {block}")
     filled = np.where(known, flat, _medians(flat, known)).reshape(y.shape)
     return filled, weights * known.any(1), None if (known == known[:, :1]).all() else known
 
@@ -166,6 +168,18 @@ def stand_ins(data: Data) -> Float[Array, " d"]:
     """What a gap in a query takes: the medians of the rows."""
     X, weights = to_numpy((data.X, data.weights))
     return _medians(X, (weights > 0)[:, None].repeat(X.shape[1], 1))
+
+
+def answering_gaps(model: Model) -> Model:
+    """As if it had been fitted on a table."""
+    description = model.description
+    if description.options.given_metric or description.schema.answers_gaps:
+        return model
+    schema = dataclasses.replace(description.schema, answers_gaps=True)
+    found = calling.on_device(stand_ins(model.rows))
+    return dataclasses.replace(
+        model, stand_ins=found, description=description._replace(schema=schema)
+    )
 
 
 def encoded(table: Any, schema: Schema) -> Any:

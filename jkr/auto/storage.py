@@ -56,7 +56,13 @@ _PARTS = {
         ),
         *(metric_learning.LinearMap, neighborhoods.Index, aggregation.Aggregation),
         *(adaptive.Adaptive, adaptive.Experts, global_gp.GlobalGP, local_gp.Hyperparameters),
-        *(embedding.Embedding, marginal_likelihood.Kernel, links.Warp, links.Unwarping, links.Softmax),
+        *(
+            embedding.Embedding,
+            marginal_likelihood.Kernel,
+            links.Warp,
+            links.Unwarping,
+            links.Softmax,
+        ),
         *(level_effects.LevelEffects, level_effects.Shifts),
         *(baselines.Global, baselines.Lepski, baselines.Vsm, lepski.Rule),
         *(uncertainty.Uncertainty, uncertainty.Clusters, *metrics.BUILT_IN.values()),
@@ -156,9 +162,9 @@ def _unpack(header: dict[str, Any], arrays: dict[str, Any], objects: list[Any]) 
     settings = Settings(arrays["seed"], to_float(arrays.get("min_bandwidth", 0 * arrays["seed"])))
     if header["estimator"] != ESTIMATOR or rows.y.dtype != to_float(0).dtype:
         return _fit_again(rows, settings, description)
-    found = _read(header["fitted"], arrays, given)
+    metric, fitted, stand_ins = _read(header["fitted"], arrays, given)
     rows = dataclasses.replace(rows, valid=np.ones(rows.weights.shape[:-1], bool))
-    return Model(*calling.on_device((*found, rows, settings)), description)
+    return Model(*calling.on_device((metric, fitted, stand_ins, rows, settings)), description)
 
 
 def _fit_again(rows: Data, settings: Settings, description: Description) -> Model:

@@ -108,7 +108,8 @@ def fit(
     classes: bool,
 ) -> Uncertainty:
     """`answer` is at the validation rows, each held out."""
-    xp, rows, n = namespace(answer.mean), validation_part(all_rows), len(answer.mean)
+    xp, n = namespace(answer.mean), len(answer.mean)
+    rows = validation_part(all_rows, answer.mean)
     residuals = xp.nan_to_num(rows.held_out.y - answer.mean)
     counted, site = rows.counted, rows.held_out.site
 
@@ -236,7 +237,7 @@ def _local_weights(table: Array, nearest: Nearest) -> tuple[Array, Array]:
 
 
 def _clusters(residuals: Array, all_rows: Rows) -> Clusters:
-    rows, n = validation_part(all_rows), len(all_rows.evidence)
+    rows, n = validation_part(all_rows, residuals), len(all_rows.evidence)
     present = (rows.counted > 0).astype(residuals.dtype)
     residuals = residuals * present[:, None]
     sums, counts = (segment_sum(each, rows.groups, n) for each in (residuals, present))

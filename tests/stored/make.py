@@ -36,6 +36,9 @@ def cases():
     labels = np.where(rng.uniform(size=240) < doses / 4, "sick", "well")
     times = 1.7e9 + 0.123 + 100 * x
     stack = np.stack([y, -y])
+    shops = np.arange(240) // 2
+    messy = pd.DataFrame({"dose": np.where(doses == 3, np.nan, doses), "shop": shops})
+    messy = messy.astype({"shop": "category"})
     return {
         "curve": (lambda: jkr.fit(x, np.c_[y, 10 * y + 3], groups=np.arange(60) // 2), grid),
         "tied": (lambda: jkr.fit(doses, response), levels),
@@ -51,6 +54,7 @@ def cases():
         "x64": (lambda: jkr.fit(times, y), 1.7e9 + 0.123 + 100 * grid),
         "stacked": (lambda: jax.vmap(lambda y: jkr.fit(x, y))(stack), grid),
         "trend": (lambda: jkr.fit(x, y, min_bandwidth=0.6), grid),
+        "messy": (lambda: jkr.fit(messy, response + shops % 2), messy[:9]),
         "adapter": (
             lambda: jkr.sklearn.KernelClassifier().fit(table[["x"]], y > 0),
             table[["x"]][:9],

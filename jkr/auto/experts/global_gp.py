@@ -62,7 +62,7 @@ class GlobalGP(NamedTuple):
 
 def learn(sites: Sites, rows: Rows, columns: Layout | Metric, seed: Array) -> Prior:
     """In the user's `columns`, or in the coordinates of a given metric."""
-    sites, rows = validation_part((sites, rows))
+    sites, rows = validation_part((sites, rows), sites.y)
     xp, y, warps, on_a_line = namespace(sites.y), rows.held_out.y, None, sites.points.shape[1] == 1
     versions, log_slopes = _in_one_scale(y, rows.inlier_weight)[:, None], xp.zeros(1, y.dtype)
     if y.shape[1] == 1 and not on_a_line:
@@ -107,7 +107,7 @@ def fit(
     prior: Prior, sites: Sites, rows: Rows, class_shares: Array | None
 ) -> tuple[GlobalGP, Float[Array, "m k"]]:
     """The GP on the validation rows, and its mean at each of them when that is held out."""
-    sites, rows = validation_part((sites, rows))
+    sites, rows = validation_part((sites, rows), sites.y)
     xp, (site, y, weight, label, fold) = namespace(sites.y), rows.held_out
     values = y if prior.warp is None else xp.hstack([prior.warp(y), y])
     observed = _at_sites(sites, rows, values)
@@ -166,7 +166,9 @@ def _by_landmarks(prior: Prior, sites: Observed, folds: Array | None, count: int
     first = jax.tree.map(lambda field: field[:count], sites._replace(groups=None))
     first = first._replace(points=prior.embedding(first.points))
     whiten = whitening(kernel._replace(noise=0 * kernel.noise).gram(first)[0]) * (first.weights > 0)
-    features = _in_tiles(lambda p: kernel(prior.embedding(p), first.points) @ whiten.T, sites.points, first.points)
+    features = _in_tiles(
+        lambda p: kernel(prior.embedding(p), first.points) @ whiten.T, sites.points, first.points
+    )
     missed = 1 + kernel.matern + kernel.gaussian - xp.einsum("nl,nl->n", features, features)
     missed = missed.clip(0).mean(where=sites.weights > 0) + kernel.rounding(first.points).mean()
     noise = kernel.noise + (folds is not None) * kernel.group
@@ -180,7 +182,9 @@ def _by_landmarks(prior: Prior, sites: Observed, folds: Array | None, count: int
     gram = gram + xp.diag(1 + 2e-6 * xp.diagonal(gram))
     covariance = inverse(gram)
     beta = covariance @ sums
-    variances = _in_tiles(lambda tile: ((tile @ covariance) * tile).sum(1), features, first.points).clip(0)
+    variances = _in_tiles(
+        lambda tile: ((tile @ covariance) * tile).sum(1), features, first.points
+    ).clip(0)
     kept = (1 - roots**2 * variances[:, None]).clip(1e-3)  # 1 − the leverage
     if folds is None:
         means, beta = sites.y - (sites.y - features @ beta) / kept, beta[:, None]

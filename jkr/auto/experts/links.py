@@ -43,8 +43,11 @@ def warps(y: Float[Array, "n 1"], weights: Float[Array, " n"]) -> Warp:
     xp, present = namespace(y), weights[:, None] > 0
     least, most = xp.where(present, y, np.inf).min(), xp.where(present, y, -np.inf).max()
     curvatures = xp.asarray(_CURVATURES, y.dtype)
-    raw = Warp(curvatures, xp.where(curvatures < 0, most, least), 0 * curvatures, 0 * curvatures + 1)
-    return Warp(*raw[:2], *mean_and_sd(raw(y), weights[:, None]))
+    raw = Warp(
+        curvatures, xp.where(curvatures < 0, most, least), 0 * curvatures, 0 * curvatures + 1
+    )
+    mean, sd = (each.astype(y.dtype) for each in mean_and_sd(raw(y), weights[:, None]))
+    return raw._replace(mean=mean, sd=sd)
 
 
 class Unwarping(NamedTuple):
@@ -63,7 +66,9 @@ class Unwarping(NamedTuple):
     def _growth(self, means: Array) -> Array:
         xp, (curvature, _, mean, sd) = namespace(means), self.warp
         logarithm = curvature * (mean + sd * means[:, :1])
-        return xp.exp(xp.minimum(logarithm, self.highest)) * (1 + (logarithm - self.highest).clip(0))
+        return xp.exp(xp.minimum(logarithm, self.highest)) * (
+            1 + (logarithm - self.highest).clip(0)
+        )
 
 
 def unwarping(

@@ -21,14 +21,16 @@ from jkr._core.numerics import (
     safe_divide,
     segment_sum,
     take,
+    whitening,
 )
-from jkr._engine.backend import repeat
+from jkr._engine.backend import map_each, repeat
 from jkr._engine.copies import mix
-from jkr.auto.embedding import KINDS
+from jkr.auto.embedding import BINS, KINDS
 
 _SMALL_TABLE = 1008  # sites
 _FIRMER_FOR_LABELS = 3.0
 _TAIL = 0.6
+_PRICE_OF_ROUGHNESS = 0.003  # in log likelihood for each site
 _KERNEL_PRECISIONS = np.array([0.25, 0.1, 0.25, 0, 0.1])
 
 
@@ -114,6 +116,7 @@ def _prior_gradient(params: Params, means: Params, firmness: Array) -> Params:
     pulls = [firmness * each / (1 + (each.clip(max=0) / _TAIL) ** 2) for each in weights]
     return Params(kernel * _KERNEL_PRECISIONS.astype(kernel.dtype), kinds / 9, *pulls)
 
+
 def _firmness(scores: Float[Array, " n"], batch: Observed) -> Array:
     """The precision of the weights' prior. It grows where a few sites would decide them.
 
@@ -166,7 +169,12 @@ class _State(NamedTuple):
 
 
 def train(
-    sites: Observed, log_slopes: Float[Array, " targets"], blocks: Array, d: int, seed: Array, effort: Effort
+    sites: Observed,
+    log_slopes: Float[Array, " targets"],
+    blocks: Array,
+    d: int,
+    seed: Array,
+    effort: Effort,
 ) -> tuple[Kernel, Float[Array, " F"], Int[Array, ""]]:
     """The kernel, the scale of each coordinate, and the likeliest version of y.
 
@@ -194,14 +202,42 @@ def train(
     zeros = jax.tree.map(np.zeros_like, means)
     start = jax.tree.map(xp.asarray, _State(means, (zeros, zeros), log_slopes[0] - log_slopes))
     params, _, losses = repeat(one_step, start, effort.steps, "learning the kernel")
-    return Kernel(*xp.exp(params.kernel)), params.scales(blocks), safe_argmin(losses)
+    best = safe_argmin(losses)
+    first = jax.tree.map(
+        lambda field: field[: 2 * effort.batch], sites._replace(y=sites.y[:, best])
+    )
+    return *_smooth_if_likelier(params, first, blocks), best
 
 
-def _adam(state: _State, grad: Params, step: Array, effort: Effort) -> tuple[Params, tuple[Params, Params]]:
+def _smooth_if_likelier(params: Params, sites: Observed, blocks: Array) -> tuple[Kernel, Array]:
+    """The prior leaves a trace of the Matérn term and of the bins, which blurs a smooth field."""
+    xp = namespace(sites.y)
+    kernel, scales = Kernel(*xp.exp(params.kernel)), params.scales(blocks)
+
+    def version(roughness: Array) -> tuple[Kernel, Array]:
+        shares = xp.where(blocks % len(KINDS) == BINS, roughness, 1)
+        return kernel._replace(matern=roughness * kernel.matern), shares * scales
+
+    def loss(roughness: Array) -> Array:
+        kernel, scales = version(roughness)
+        whiten = whitening(kernel.gram(sites._replace(points=sites.points * scales))[0])
+        logs = xp.where(sites.weights > 0, xp.log(xp.diagonal(whiten)), 0)
+        return ((whiten @ sites.y) ** 2).sum(0).mean() / 2 - logs.sum()
+
+    options = xp.asarray([1, 0], sites.y.dtype)
+    prices = _PRICE_OF_ROUGHNESS * options * (sites.weights > 0).sum()
+    return version(options[safe_argmin(map_each(loss, options) + prices)])
+
+
+def _adam(
+    state: _State, grad: Params, step: Array, effort: Effort
+) -> tuple[Params, tuple[Params, Params]]:
     """As optax's, which cannot run in NumPy. The rate falls to 0 over the second half."""
     first = jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, state.moments[0], grad)
     second = jax.tree.map(lambda old, new: 0.98 * old + 0.02 * new**2, state.moments[1], grad)
     rate = effort.rate * (2 - 2 * step / effort.steps).clip(0, 1)
     rate *= (1 - 0.98 ** (step + 1)) ** 0.5 / (1 - 0.9 ** (step + 1))
-    moved = jax.tree.map(lambda p, m, v: p - rate * m / (v**0.5 + 1e-8), state.params, first, second)
+    moved = jax.tree.map(
+        lambda p, m, v: p - rate * m / (v**0.5 + 1e-8), state.params, first, second
+    )
     return moved, (first, second)
