@@ -9,6 +9,7 @@ validation:
 nav:
   - Which function: index.md
   - Fitting: fit.md
+  - Tables: tables.md
   - Trends, centiles and slopes: curves.md
   - The default method: method.md
   - Storing a model: storage.md

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+from scipy.spatial.distance import pdist
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
@@ -48,3 +49,19 @@ def test_the_learned_metric_helps_nearest_neighbors():
     plain, learned = KNeighborsRegressor(), make_pipeline(MetricLearner(), KNeighborsRegressor())
     plain, learned = (1 - each.fit(X, y).score(queries, wave(queries)) for each in (plain, learned))
     assert learned < plain / 3
+
+
+def test_a_gap_in_the_test_rows_alone_is_answered():
+    X, y, queries = table()
+    queries[0, 3] = np.nan
+    model = pickle.loads(pickle.dumps(KernelRegressor().fit(X, y)))
+    assert abs(model.predict(queries[:1]) - wave(queries[:1])) < 0.15
+
+
+def test_n_components_keeps_the_axes_that_matter():
+    X, y, queries = table()
+    X[::9, 0] = np.nan
+    full, two = (MetricLearner(n_components=k).fit(X, y) for k in (None, 2))
+    assert two.transform(X).shape == (len(X), 2) and len(two.get_feature_names_out()) == 2
+    distances = [pdist(each.transform(queries[:50])) for each in (full, two)]
+    assert np.corrcoef(distances)[0, 1] > 0.99

@@ -33,6 +33,17 @@ def format_1(name, path):
     return path
 
 
+def assert_as_good(name, mean, old_mean, old_width):
+    """As close to the old answers as a tenth of their intervals; or if not, closer to the truth."""
+    if name == "table":
+        queries = CASES[name][1]
+        truth = np.sin(5 * queries["x"]) + (queries["kind"] == "b")
+        assert np.linalg.norm(mean - truth) < np.linalg.norm(old_mean - truth)
+    # A share of 60 rows has a standard error of 0.06.
+    tolerance = {"table": 0.3, "tied_classes": 0.05, "adapter": 0.02}.get(name, 0.1)
+    assert np.all(abs(mean - old_mean) < tolerance * old_width)
+
+
 @pytest.mark.parametrize("name", np.load(HERE / "answers_1.npz"))
 def test_format_1_keeps_its_means_and_interval_widths(name, path):
     model = jkr.load(format_1(name, path), metric=taxicab)
@@ -40,8 +51,7 @@ def test_format_1_keeps_its_means_and_interval_widths(name, path):
         answers(name, model, CASES[name][1]),
         np.load(HERE / "answers_1.npz")[name],
     )
-    is_classifier = name in ("tied_classes", "adapter")
-    assert np.all(abs(mean - old_mean) < (0.02 if is_classifier else 0.1) * old_width)
+    assert_as_good(name, mean, old_mean, old_width)
     assert_close(width.mean() / old_width.mean(), 1, 0.15)
     # 0.1 gave these doses nearly one width. Their own spreads are in the file, and must come back.
     expected = answers(name, CASES[name][0](), CASES[name][1])[1] if "tied" in name else old_width
@@ -76,7 +86,7 @@ def test_format_2_from_an_older_method_is_fitted_again_from_its_rows(name, suffi
     found = answers(name, jkr.load(HERE / f"{name}{suffix}.npz"), queries)
     assert_close(found, answers(name, fit(), queries), 5e-3)
     old_mean, old_width = np.load(HERE / f"answers_2{suffix}.npz")[name]
-    assert np.all(abs(found[0] - old_mean) < 0.1 * old_width)
+    assert_as_good(name, found[0], old_mean, old_width)
 
 
 @pytest.mark.parametrize("name", np.load(HERE / "answers_2.3.npz"))

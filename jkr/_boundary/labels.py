@@ -25,7 +25,8 @@ def encode(labels: Any, num_classes: int | None, weights: Any) -> tuple[Any, np.
     known = weights is not None and not is_traced(weights) and np.size(weights) == len(values)
     absent = np.ravel(weights) == 0 if known else np.zeros(len(values), bool)
     absent |= gaps.ravel()
-    require(not absent.all(), 0, "labels", "must have a row that is not missing, nor of weight 0")
+    if absent.all() and len(absent):
+        raise ValueError("labels must have a row that is not missing, and whose weight is not zero")
     if num_classes is not None:
         classes = np.arange(count(num_classes, "num_classes"))
         one_hot = numeric(values, "labels")[:, None] == classes

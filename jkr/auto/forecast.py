@@ -136,7 +136,10 @@ def _with_edges(fitted: Fitted, asked: Asked, with_ranks: bool) -> Forecast:
             (safe_sqrt(noise.scale**2 + added), noise.scale),
         )
     )
-    prediction = at_edge._replace(mean=mean, stderr=stderr)
+    # The metric may make little of a column that the global GP's trend runs along.
+    is_far = (path.distance > 0.5) & finite_rows(mean)
+    status = at_edge.status | flags(EXTRAPOLATED=is_far)
+    prediction = at_edge._replace(mean=mean, stderr=stderr, status=status)
     return Forecast(prediction, noise._replace(scale=scale), local_ranks)
 
 

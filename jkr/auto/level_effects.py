@@ -6,10 +6,19 @@ A level's effect is Σwr/(Σw + λ), over the residuals r that the method leaves
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jkr._core.numerics import Array, namespace, safe_argmin, safe_divide, scan, segment_sum
+from jkr._core.numerics import (
+    Array,
+    namespace,
+    safe_argmin,
+    safe_divide,
+    safe_sqrt,
+    scan,
+    segment_sum,
+)
 from jkr._engine import copies
 from jkr._engine.backend import map_each
 from jkr.auto.aggregation import Answer
@@ -17,7 +26,7 @@ from jkr.auto.prepare import Rows
 
 _PENALTIES = np.append(2.0 ** np.arange(-6, 8), 1e12)  # λ, in rows
 _SWEEPS = 2  # over the columns
-_LEAST_GAIN = 2.0  # in rows' worth of squared error; less is luck
+_LEAST_GAIN = 8.0  # in rows' worth of squared error; less is luck
 
 
 class Shifts(NamedTuple):
@@ -34,6 +43,7 @@ class Shifts(NamedTuple):
 class LevelEffects(NamedTuple):
     by_code: Shifts  # (c, n + 1, k). The last place is for a level that no row has
     held_out: Shifts  # at each of the shuffled rows, without it or its group
+    importance: Float[Array, " c"]  # the sd of each column's effects, as a share of the whole fit's
 
     def at(self, codes: Int[Array, "m c"]) -> Shifts:
         xp, (c, size) = namespace(codes, self.by_code.mean), self.by_code.mean.shape[:2]
@@ -41,10 +51,11 @@ class LevelEffects(NamedTuple):
         return Shifts(*(xp.asarray(each)[places].sum(1) for each in self.by_code))
 
 
-def fit(codes: Int[Array, "n c"], residuals: Float[Array, "n k"], rows: Rows) -> LevelEffects:
-    xp, (n, c) = namespace(residuals), codes.shape
+def fit(codes: Int[Array, "n c"], means: Float[Array, "n k"], rows: Rows) -> LevelEffects:
+    """`means` are the method's, at each row without it."""
+    xp, (n, c), means = namespace(means), codes.shape, namespace(means).nan_to_num(means)
     weights, index = rows.precision * (rows.inlier_weight > 0), np.arange(n, dtype=np.int32)
-    codes, residuals = xp.where(codes < 0, n, codes).T, xp.nan_to_num(residuals)
+    codes, residuals = xp.where(codes < 0, n, codes).T, rows.held_out.y - means
     penalties = xp.asarray(_PENALTIES, residuals.dtype)
 
     def of_column(code: Array, residuals: Array) -> tuple[Shifts, Shifts]:
@@ -77,6 +88,7 @@ def fit(codes: Int[Array, "n c"], residuals: Float[Array, "n k"], rows: Rows) ->
 
     order = np.tile(np.arange(c), _SWEEPS if c > 1 else 1)
     by_code, held_out = scan(one_column, xp.zeros((c, *residuals.shape), residuals.dtype), order)[1]
-    return LevelEffects(
-        Shifts(*(each[-c:] for each in by_code)), Shifts(*(each[-c:].sum(0) for each in held_out))
-    )
+    by_code, held_out = jax.tree.map(lambda sweeps: sweeps[-c:], (by_code, held_out))
+    sizes = safe_sqrt((xp.vstack([held_out.mean, means[None]]) ** 2).sum(2) @ weights)
+    held_out = Shifts(*(each.sum(0) for each in held_out))
+    return LevelEffects(by_code, held_out, safe_divide(sizes[:c], sizes.sum()))

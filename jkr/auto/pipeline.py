@@ -138,8 +138,7 @@ def _fit(data: Data, task: _Task) -> Fitted:
         return fitted
 
     # 6. Give what is left to the levels of large categories, and calibrate again.
-    residuals = rows.held_out.y - _held_out_means(fitted, data)
-    effects = level_effects.fit(standard.codes, residuals, rows)
+    effects = level_effects.fit(standard.codes, _held_out_means(fitted, data), rows)
     answer = prepare.validation_part(effects.held_out, sites.y).added_to(answer)
     return fitted._replace(level_effects=effects, **calibrated(answer))
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -188,13 +188,22 @@ def feature_importance(model: Model) -> Array:
     experts it is how far a standard deviation of the column moves a point in the metric. Each
     counts by its weight in the model. Columns that say the same share the credit.
     """
-    blocks: list[Any] = [each.importance for each in _checked(model).fitted]
-    schema = model.description.schema
-    if blocks[0] is None:
+    if _checked(model).fitted[0].importance is None:
         raise TypeError("model has a metric with no column weights; fit it with metric=None")
-    shares, owners = namespace(*blocks).stack(to_numpy(blocks)).mean(0), schema.owners()
+    schema = model.description.schema
+    owners = schema.owners()
     in_use = np.unique(reading.in_use(owners, schema))
-    return calling.on_device(segment_sum(shares[: len(in_use)], in_use, owners.max() + 1))
+    coded = [i for i, column in enumerate(schema.columns or ()) if column.common is not None]
+
+    def of_block(fitted: Fitted) -> Array:
+        shares = to_numpy(cast(Array, fitted.importance)).T[: len(in_use)]  # `vmap` may stack them
+        if fitted.level_effects is not None:
+            of_levels = to_numpy(fitted.level_effects.importance).T
+            shares = namespace(shares).concatenate([shares * (1 - of_levels.sum(0)), of_levels])
+        return segment_sum(shares, np.array([*in_use, *coded]), owners.max() + 1).T
+
+    with own_settings():
+        return calling.on_device(sum(map(of_block, model.fitted)) / len(model.fitted))
 
 
 def encode(model: Model, table: Any) -> Array:
