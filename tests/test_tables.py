@@ -247,3 +247,16 @@ def test_times_and_plain_numbers_do_not_mix():
         jkr.fit(LINE, LINE, min_bandwidth=pd.Timedelta(days=3))
     with pytest.raises(TypeError, match="must hold a time"):
         jkr.kernel_estimate(DAYS, LINE, LINE, 3.0)
+
+
+def test_loo_predict_answers_at_a_row_with_no_y():
+    table = pd.DataFrame({"x": LINE, "kind": ["a", None] * 20, "z": np.where(LINE % 3, 1, np.nan)})
+    y = LINE + 5 * (LINE % 2)
+    found = jkr.loo_predict(jkr.fit(table, np.where(LINE == 9, np.nan, y)))
+    assert_close(found.mean[9], y[9], 0.01)
+
+
+def test_columns_may_share_a_name():
+    table = pd.DataFrame(np.c_[LINE, LINE % 3], columns=["x", "x"])
+    expected = jkr.kernel_estimate(table.to_numpy(), LINE, table.to_numpy(), 2.0)
+    assert_close(jkr.kernel_estimate(table, LINE, table, 2.0), expected)

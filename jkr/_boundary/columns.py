@@ -41,6 +41,9 @@ def split(table: Any, always: bool = False) -> list[Values] | None:
     """The columns; or None for an array of numbers or a table of floats, unless `always`."""
     if isinstance(table, np.ndarray | jax.Array) and table.dtype.kind in "biuf" and not always:
         return None  # asking narwhals would take a tenth of a prediction's time
+    names = column_names(table)
+    if names is not None and len(set(names)) < len(names):  # which narwhals refuses
+        return split(np.asarray(table), always)
     frame = nw.from_native(table, eager_only=True, allow_series=True, pass_through=True)
     if isinstance(frame, nw.Series):
         return [_from_series(frame)]
@@ -48,7 +51,7 @@ def split(table: Any, always: bool = False) -> list[Values] | None:
         if not always and frame.columns and all(each.is_float() for each in frame.schema.dtypes()):
             return None
         return [_from_series(each) for each in frame.iter_columns()]
-    if (names := column_names(table)) is not None:  # such as a batch of pyarrow's records
+    if names is not None:  # such as a batch of pyarrow's records
         return [from_array(np.asarray(table[name])) for name in names]
     if is_traced(*jax.tree.leaves(table)[:1]) or hasattr(table, "toarray"):
         return None

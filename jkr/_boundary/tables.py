@@ -142,12 +142,12 @@ def _origin(entries: np.ndarray) -> int:
 def encode(
     raw: list[Values], columns: tuple[Column, ...], names: Any, counted: np.ndarray | None = None
 ) -> np.ndarray:
-    """`(n, width)`, of queries; or of X, whose rows that are not `counted` become gaps."""
+    """`(n, width)`, of queries; or of X, where junk in rows not `counted` becomes a gap."""
     if len(raw) != len(columns):
         raise ValueError(f"queries must have the {len(columns)} columns of X; got {len(raw)}")
     parts = []
     for values, column, name in zip(raw, columns, names or range(len(raw))):
-        if counted is not None:
+        if counted is not None and _fault(values):
             values = values._replace(gaps=values.gaps | ~counted)
         is_categorical = column.is_categorical
         parts.append(_levels(values, column) if is_categorical else _numbers(values, column, name))

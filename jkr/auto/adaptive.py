@@ -23,7 +23,7 @@ class Known(NamedTuple):
     class_shares: Float[Array, " k"] | None
     correlation: Float[Array, ""]  # of the noise
     min_bandwidth: Float[Array, ""]
-    learned_axes: int  # of the local experts' metric
+    flattery: aggregation.Flattery | None  # None if the global GP is an expert like the others
 
 
 class Experts(NamedTuple):
@@ -60,7 +60,7 @@ def neighbors_for(hyperparameters: local_gp.Hyperparameters | None) -> int:
 def fit(index: Index, rows: Rows, queries: Queries, known: Known) -> tuple[Adaptive, Answer]:
     """The method, and its answer at the held-out `queries`."""
     xp, sites = namespace(queries.points), index.sites
-    hyperparameters, gp, class_shares, correlation, min_bandwidth, learned_axes = known
+    hyperparameters, gp, class_shares, correlation, min_bandwidth, flattery = known
     everywhere = xp.arange(len(sites.y))[None]
     extent = neighborhoods.distances_at(index, sites.points[:1], everywhere).max()
     experts = Experts(
@@ -89,8 +89,8 @@ def fit(index: Index, rows: Rows, queries: Queries, known: Known) -> tuple[Adapt
         scales,
         class_shares,
         correlation,
+        flattery,
         table_size=int(starts[-1]),
-        flattery=None if gp is None or sites.points.shape[1] == 1 else learned_axes,
     )
     return Adaptive(experts, weighing), answer
 

@@ -47,6 +47,13 @@ class Answer(NamedTuple):
     status: Int[Array, " m"]
 
 
+class Flattery(NamedTuple):
+    """How much the local experts' metric has learned from the very rows that judge them."""
+
+    axes: Float[Array, ""]
+    columns_per_row: Float[Array, ""]
+
+
 class Window(NamedTuple):
     """The sites or cells whose losses count at each query, and how much each counts."""
 
@@ -124,13 +131,13 @@ def fit(
     scales: Bool[Array, " scales"],
     class_shares: Array | None,
     correlation: Float[Array, ""],
+    flattery: Flattery | None,
     *,
     table_size: int,
-    flattery: int | None,
 ) -> tuple[Aggregation, Answer]:
     """From the experts' leave-one-out estimates at the validation rows; and the answer there.
 
-    If there is a global GP, `flattery` counts the axes that were learned for the other experts.
+    With `flattery`, the global GP stands apart from the other experts.
     """
     xp, n, rows = namespace(homes), len(rows.evidence), validation_part(rows, rows.held_out.y)
     counted, y, weights = rows.counted, rows.held_out.y, rows.precision * rows.counted
@@ -198,12 +205,15 @@ def _in_parts(function: Callable[..., Any], *per_row: Any) -> Any:
     return over_queries(lambda _, part: function(*part), None, per_row, **sizes)
 
 
-def _global_share(step: Array, residuals: Array, weights: Array, flattery: int) -> Array:
-    """Least squares, drawn to a fixed share: the more so, the more was learned from these rows."""
-    size, pull = weights @ sum_last(step**2), weights @ sum_last(step * residuals)
+def _global_share(step: Array, residuals: Array, weights: Array, flattery: Flattery) -> Array:
+    """Least squares, drawn to a prior share: the more so, the more they flatter the others."""
+    xp, size = namespace(step), weights @ sum_last(step**2)
+    pull = weights @ sum_last(step * residuals)
     left = residuals - safe_divide(pull, size).clip(0, 1) * step
-    prior = _ROWS_FOR_EACH_AXIS * flattery * (weights * sum_last(left**2)).mean(where=weights > 0)
-    return safe_divide(pull + _GLOBAL_SHARE * prior, size + prior).clip(0, 1)
+    rows = _ROWS_FOR_EACH_AXIS * flattery.axes * xp.maximum(flattery.columns_per_row, 1)
+    firmness = rows * (weights * sum_last(left**2)).mean(where=weights > 0)
+    prior = _GLOBAL_SHARE + (1 - _GLOBAL_SHARE) * xp.minimum(flattery.columns_per_row, 1)
+    return safe_divide(pull + prior * firmness, size + firmness).clip(0, 1)
 
 
 def _offset(residuals: Array, weights: Array, levels: Array) -> Float[Array, " k"]:

@@ -15,6 +15,7 @@ from jkr.metrics import Metric
 
 PROBES = (1.0, 1.7, 3.0)  # in steps; uneven, so that no cycle looks like a line
 _DOUBT_AT_AN_EDGE = 0.35
+_IMPORTANT = 0.1  # a share of the importance, from which a column counts in full
 _FARTHEST = 1e6  # in ranges; squares must stay finite
 
 
@@ -25,6 +26,7 @@ class Excursion(NamedTuple):
     direction: Float[Array, "m d"]  # outward, and one range long
     distance: Float[Array, " m"]  # 0 inside the box
     step: Float[Array, " m"]
+    felt: Float[Array, " m"]  # the distance, with less for a column that the model hardly uses
 
     def probes(self) -> list[Float[Array, "m d"]]:
         return [self.edge - i * self.step[:, None] * self.direction for i in PROBES]
@@ -50,14 +52,17 @@ def doubt_beside(metric: Metric, ends: Array, points: Array, h: Array) -> Float[
     return _DOUBT_AT_AN_EDGE / len(low) * (1 - depth).clip(0) ** 2
 
 
-def excursion(ends: Float[Array, "2 d"], points: Float[Array, "m d"], sites: Array) -> Excursion:
+def excursion(
+    ends: Float[Array, "2 d"], points: Float[Array, "m d"], sites: Array, importance: Array
+) -> Excursion:
     """A step is as long as the query is far, but no shorter than the spacing of the `sites`."""
     xp, edge, ranges = namespace(ends, points), clipped(ends, points), ends[1] - ends[0]
     shares = safe_divide(points - edge, ranges).clip(-_FARTHEST, _FARTHEST)
     distance = abs(shares).max(1)
     spacing = xp.maximum(sites - 1, 1).astype(points.dtype) ** (-1 / len(ranges))
     step = xp.minimum(xp.maximum(distance, spacing), 1 / PROBES[-1])
-    return Excursion(edge, safe_divide(shares, distance[:, None]) * ranges, distance, step)
+    felt = (abs(shares) * xp.minimum(importance / _IMPORTANT, 1)).max(1)
+    return Excursion(edge, safe_divide(shares, distance[:, None]) * ranges, distance, step, felt)
 
 
 def continued(
@@ -80,6 +85,6 @@ def continued(
     # and the bend that noise could hide within one bandwidth.
     variance = (followed * (followed + 1) / 2) ** 2 * roughness
     variance += ((steps - trust * followed) * rise) ** 2
-    out = stop_gradient(xp.minimum(xp.maximum(bandwidths_out, 2 * path.distance)[:, None], steps))
+    out = stop_gradient(xp.minimum(xp.maximum(bandwidths_out, 2 * path.felt)[:, None], steps))
     growth = 1.5 * out + 3 * out * xp.minimum(out, 1)
     return f0 + trust * followed * rise, safe_sqrt(variance + (stderr * (1 + growth)) ** 2)

@@ -113,7 +113,8 @@ def _with_edges(fitted: Fitted, asked: Asked, with_ranks: bool) -> Forecast:
     """A query past an edge asks for the fit there, and at a few probes farther in."""
     xp, m, sites = namespace(asked.points), len(asked.points), fitted.site_index.sites
     points = fitted.ends.ask(asked.points).points
-    path = edges.excursion(fitted.ends.X, points, (sites.weights > 0).sum())
+    importance = 1.0 if fitted.importance is None else take(fitted.importance, fitted.owners)
+    path = edges.excursion(fitted.ends.X, points, (sites.weights > 0).sum(), importance)
     no_rows = None if asked.rows is None else xp.full_like(asked.rows, -1)
     probes = [asked._replace(points=each, rows=no_rows) for each in path.probes()]
     outside = path.distance > 0
@@ -137,7 +138,7 @@ def _with_edges(fitted: Fitted, asked: Asked, with_ranks: bool) -> Forecast:
         )
     )
     # The metric may make little of a column that the global GP's trend runs along.
-    is_far = (path.distance > 0.5) & finite_rows(mean)
+    is_far = (path.felt > 0.5) & finite_rows(mean)
     status = at_edge.status | flags(EXTRAPOLATED=is_far)
     prediction = at_edge._replace(mean=mean, stderr=stderr, status=status)
     return Forecast(prediction, noise._replace(scale=scale), local_ranks)
@@ -151,7 +152,8 @@ def _bandwidths_out(fitted: Fitted, points: Array, h: Array) -> Array:
 
 def _inside(fitted: Fitted, asked: Asked, with_ranks: bool = False) -> Forecast:
     # Enough queries to repay building a tree, and few enough to list their neighbours.
-    sizes: dict[str, Any] = {"tile": 2**16, "traced_tile": 2**14, "numpy_below": np.inf}
+    tile = 2**23 // max(asked.points[0].size, 2**7)
+    sizes: dict[str, Any] = {"tile": tile, "traced_tile": tile // 4, "numpy_below": np.inf}
     return over_queries(functools.partial(_batch, with_ranks=with_ranks), fitted, asked, **sizes)
 
 

@@ -76,7 +76,8 @@ class Fitted(NamedTuple):
     """What the stages of `fit` found for one block of outputs, on the columns that vary."""
 
     metric: Metric
-    importance: Float[Array, " d"] | None  # by `Layout.owners`
+    importance: Float[Array, " d"] | None  # by owner
+    owners: Int[Array, " d"]  # as in `Layout`
     ends: Data  # two rows: the least and the greatest of each column, with the data's origin
     scaling: Scaling | None
     linear_map: LinearMap | None

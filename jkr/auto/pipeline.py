@@ -25,7 +25,7 @@ from jkr.auto import (
     robust,
     uncertainty,
 )
-from jkr.auto.aggregation import Answer
+from jkr.auto.aggregation import Answer, Flattery
 from jkr.auto.embedding import Layout
 from jkr.auto.experts import global_gp, local_gp
 from jkr.auto.metric_learning import LinearMap, mapped
@@ -36,6 +36,8 @@ from jkr.metrics import Linear, Metric, Scaled
 from jkr.vsm import training
 from jkr.vsm.model import STABILIZER
 from jkr.vsm.step import Callback
+
+_WIDE = 16  # columns
 
 
 class _Task(NamedTuple):
@@ -96,14 +98,16 @@ def _fit(data: Data, task: _Task) -> Fitted:
     correlation = dependence.correlation(standard, rows.inlier_weight > 0) * (not options.classes)
     method: adaptive.Adaptive | baselines.Baseline
     if is_adaptive:
-        gp, axes = None, 0 if learned.linear_map is None else points.shape[1]
+        gp = flattery = None
         if learned.prior is not None:
             gp, means = global_gp.fit(learned.prior, sites, rows, class_shares)
-            queries = queries._replace(global_mean=means)
+            queries, flattery = queries._replace(global_mean=means), _flattery(points, rows, task)
         known = adaptive.Known(
-            learned.hyperparameters, gp, class_shares, correlation, settings.min_bandwidth, axes
+            learned.hyperparameters, gp, class_shares, correlation, settings.min_bandwidth, flattery
         )
         method, answer = adaptive.fit(index, rows, queries, known)
+        if not options.given_metric:
+            answer = _honest_if_wide(answer, method, sites, rows, task)
     else:
         moved = dataclasses.replace(standard, X=take(points, rows.held_out.site), codes=None)
         method, answer = baselines.fit(
@@ -122,6 +126,7 @@ def _fit(data: Data, task: _Task) -> Fitted:
     fitted = Fitted(
         metric=data.checked(metric),
         importance=data.checked(importance.shares(data, metric, layout, method, sites)),
+        owners=layout.owners,
         ends=_ends(data),
         scaling=scaling,
         linear_map=learned.linear_map,
@@ -165,6 +170,36 @@ def _learn(data: Data, sites: prepare.Sites, rows: prepare.Rows, task: _Task) ->
     if metric.has_coordinates:
         learned = learned._replace(prior=global_gp.learn(sites, rows, metric, seed))
     return learned
+
+
+def _flattery(points: Array, rows: prepare.Rows, task: _Task) -> Flattery | None:
+    if points.shape[1] == 1:
+        return None
+    xp, n, learned = namespace(points), (rows.evidence > 0).sum(), not task.options.given_metric
+    counts = xp.asarray([points.shape[1], (task.layout.owners.max() + 1) / n], rows.evidence.dtype)
+    return Flattery(*(learned * counts))
+
+
+def _honest_if_wide(
+    answer: Answer, method: adaptive.Adaptive, sites: prepare.Sites, rows: prepare.Rows, task: _Task
+) -> Answer:
+    """With few rows for each column, the learned weights fit the noise of a held-out row too.
+
+    The errors of the global GP, cross-fitted, then stand for those of the whole, if it has a say.
+    """
+    if sites.points.shape[1] <= max(_WIDE, len(sites.y) // 32):  # spares `jit` a branch
+        return answer
+    n, columns = (rows.evidence > 0).sum(), task.layout.owners.max() + 1
+    is_wide = (columns > _WIDE) & (columns > n / 8) & (n >= 8)
+
+    def cross_fitted() -> Answer:
+        seed, class_shares = task.settings.seed, method.experts.class_shares
+        return answer._replace(
+            mean=global_gp.cross_fitted(sites, rows, task.layout, seed, class_shares)
+        )
+
+    has_a_say = method.aggregation.usage[global_gp.PLACE] > 0.25
+    return cond(is_wide & has_a_say, cross_fitted, lambda: answer)
 
 
 def _held_out_means(fitted: Fitted, data: Data) -> Float[Array, "n k"]:
@@ -227,6 +262,6 @@ def _reach(queries: Queries, rows: prepare.Rows) -> Array:
     xp, distances = namespace(queries.points), queries.nearest.distances[:4096]
     gaps = xp.where(distances > 0, distances, np.inf).min(1)
     is_first = prepare.first_at_its_site(queries.held_out.site[:4096])
-    known = is_first & (rows.evidence[:4096] > 0) & (gaps < np.inf)
+    known = is_first & (rows.evidence[: len(gaps)] > 0) & (gaps < np.inf)
     rank = xp.maximum(known.sum() - 1, 0)
     return 3 * xp.sort(xp.where(known, gaps, 0))[len(gaps) - 1 - rank + 99 * rank // 100]

@@ -16,7 +16,7 @@ from jkr._boundary.labels import MOST_VALUES
 from jkr._boundary.tables import Column, Schema
 from jkr._core.arrays import column_names, numeric
 from jkr._core.compiling import own_settings
-from jkr._core.numerics import Array, is_traced, namespace
+from jkr._core.numerics import Array, finite_rows, is_traced, namespace
 from jkr._engine.backend import to_numpy
 from jkr._engine.data import Data
 from jkr.auto import outputs
@@ -114,11 +114,12 @@ def _split_codes(array: Any, schema: Schema) -> tuple[Any, Int[Array, "n c"] | N
 
 def _with_gaps_filled(X: Any, schema: Schema, counted: np.ndarray) -> tuple[Any, Schema]:
     flat = X.reshape(len(X), -1)
-    gaps = (flat != flat) & counted[:, None]
-    gapped = np.flatnonzero(gaps.any(0))
+    gaps = flat != flat
+    gapped = np.flatnonzero(gaps.any(0, where=counted[:, None]))
     if not len(gapped):
         return X, schema
-    gaps, filled = gaps[:, gapped], np.hstack([flat, gaps[:, gapped]])
+    gaps = gaps[:, gapped] & ~gaps.all(1, keepdims=True)
+    filled = np.hstack([flat, gaps])
     medians = _medians(flat[:, gapped], ~gaps & counted[:, None])
     filled[:, gapped] = np.where(gaps, medians, flat[:, gapped])
     return filled, dataclasses.replace(schema, gapped=tuple(gapped.tolist()))
@@ -221,8 +222,8 @@ def queries(model: Model, table: Any) -> tuple[Asked, tuple[int, ...]]:
         array = xp.where(xp.isfinite(array).all(1, keepdims=True), in_use(array, schema), np.nan)
     points = inputs.about_the_origin(ends, array.reshape(m, *ends.X.shape[1:]))
     if gaps is not None:
-        stand_ins = to_numpy(model.stand_ins)
-        points = namespace(points, stand_ins).where(gaps, 0 * points + stand_ins, points)
+        stand_ins, is_finite = to_numpy(model.stand_ins), finite_rows(points)[:, None]
+        points = namespace(points, stand_ins).where(gaps & is_finite, stand_ins, points)
 
     origin = np.zeros((), points.dtype)
     if rounded and ends.metric.shift_invariant:

@@ -267,7 +267,9 @@ def calibrated(probabilities: Array, power: Array, floor: Array) -> Array:
 
 def calibration(rows: Rows, answer: Answer, class_shares: Array) -> Float[Array, " 2"]:
     """The (γ, ε) with the least log loss."""
-    first = jax.tree.map(lambda field: field[:_MOST_SCORES], (rows, answer.mean))
+    first = jax.tree.map(
+        lambda field: field[: len(answer.mean)][:_MOST_SCORES], (rows, answer.mean)
+    )
     (rows, mean), xp = first, namespace(answer.mean)
     probabilities, truth = xp.nan_to_num(mean + class_shares), rows.held_out.y + class_shares
     return _least_log_loss(*with_zero_rows((probabilities, truth, rows.precision * rows.evidence)))

@@ -37,6 +37,7 @@ PLACE = -2  # among the experts
 _MOST_EXACT, _LANDMARKS = 3100, 1024  # sites
 _LANDMARKS_ON_A_LINE = 32
 _TRAINING_SITES = 8192
+_PARTS = 4  # of the rows, in cross-fitting
 _WEAKEST = 0.02  # of the strongest column. A weaker one is dropped, as all it adds is noise
 _EFFORT = Effort(steps=90, rate=0.1, small_batch=320, batch=512)
 _EFFORT_ON_A_LINE = Effort(steps=20, rate=0.4, small_batch=64, batch=96)
@@ -138,6 +139,20 @@ def fit(
     variances = variances / (1 + variances * observed.weights)
     gp = GlobalGP(*prior[:2], landmarks, coefficients, link, variances)
     return gp, _linked(gp, held_out)
+
+
+def cross_fitted(
+    sites: Sites, rows: Rows, layout: Layout, seed: Array, class_shares: Array | None
+) -> Float[Array, "m k"]:
+    """The held-out means of `fit`, each under a prior learned without its part of the rows."""
+    parts = rows.held_out.fold % _PARTS
+
+    def without(part: Array) -> Array:
+        others = rows._replace(inlier_weight=rows.inlier_weight * (parts != part))
+        return fit(learn(sites, others, layout, seed), sites, rows, class_shares)[1]
+
+    means = map_each(without, namespace(parts).arange(_PARTS))
+    return _of_folds(means.swapaxes(0, 1), parts[: means.shape[1]])
 
 
 Solution = tuple[Array, Array, Array, Array]  # landmarks, coefficients, held-out means, variances
