@@ -28,17 +28,19 @@ from jkr._engine.backend import hot, map_each, repeat, tile_size
 from jkr._engine.distances import offsets_to
 from jkr._engine.tiles import grown, map_tiles, padded_size, with_zero_columns
 from jkr.auto import axes
-from jkr.auto.experts import local_gp
+from jkr.auto.experts import global_gp, local_gp
 from jkr.auto.neighborhoods import nearest_sites
 from jkr.auto.prepare import HeldOut, Rows, Sites, inlying_sites, validation_part, values_at
 from jkr.metrics import Metric
 from jkr.vsm.step import Callback, minibatches, report, without_failures
 
-_SMALL_TABLE = 4096  # rows, which a few steps visit several times over
+_SMALL_TABLE = 4096  # rows. More steps on so few would fit their noise,
+_QUIET = 0.01  # unless that is under this share of the variance of y
 _STEPS, _FEW_STEPS = 18, 9
 _UPDATES, _BATCH = 10, 128  # in a step, which shares one search for neighbours
 _CUTS = np.array([1e-6, 0.05, 0.1, 0.2, 0.4])  # of the strongest column
 _COLUMN_PRICE = 2.0
+_FAINTEST = 0.1  # strength, over the greatest, from which a column starts
 _FARTHEST_Y = 12.0  # in standard deviations, so that no few rows of a long tail decide the metric
 _ADAM = optax.scale_by_adam(b2=0.99)
 
@@ -87,18 +89,21 @@ def learn(
     sites: Sites,
     rows: Rows,
     metric: Metric,
-    strengths: Float[Array, " d"] | None,
+    prior: global_gp.Prior | None,
     seed: Array,
     callback: Callback | None,
 ) -> tuple[LinearMap | None, local_gp.Hyperparameters]:
-    """The map starts from the columns' `strengths`. With None, `metric` stays as it is."""
+    """The map starts from what the global GP has learned. With None, `metric` stays as it is."""
     sites, rows = validation_part((inlying_sites(sites, rows), rows), sites.y)
     basis = anchor = None
+    strengths, is_noisy = (
+        (None, True) if prior is None else (prior.strengths, prior.kernel.noise > _QUIET)
+    )
     if strengths is not None and len(strengths) > axes.MOST:
         basis, strengths = axes.of_many_columns(sites.points, sites.weights, strengths)
         sites = sites._replace(points=sites.points @ basis)
     if strengths is not None:
-        anchor = namespace(strengths).log(safe_divide(strengths, strengths.max()) + 1e-3) / 2
+        anchor = namespace(strengths).log(safe_divide(strengths, strengths.max()) + _FAINTEST) / 2
         anchor = with_zero_columns(anchor - anchor.mean())
     sites = sites._replace(y=sites.y.clip(-_FARTHEST_Y, _FARTHEST_Y))
     held_out = rows.held_out._replace(y=rows.held_out.y.clip(-_FARTHEST_Y, _FARTHEST_Y))
@@ -111,7 +116,7 @@ def learn(
     )
     start = _initial(problem, d)
 
-    steps = xp.where(present <= _SMALL_TABLE, _FEW_STEPS, _STEPS)
+    steps = xp.where((present <= _SMALL_TABLE) & is_noisy, _FEW_STEPS, _STEPS)
     pruning_step = steps * 7 // 9
 
     def one_step(step: Any, state: _State) -> _State:

@@ -162,7 +162,7 @@ def _learn(data: Data, sites: prepare.Sites, rows: prepare.Rows, task: _Task) ->
         return _Learned()
     if learns_map:
         prior = global_gp.learn(sites, rows, task.layout, seed)
-        local = metric_learning.learn(sites, rows, metric, prior.strengths, seed, task.callback)
+        local = metric_learning.learn(sites, rows, metric, prior, seed, task.callback)
         return _Learned(*local, prior)
     learned = _Learned()
     if 1 < d <= local_gp.MOST_AXES:

@@ -203,7 +203,8 @@ def feature_importance(model: Model) -> Array:
         return segment_sum(shares, np.array([*in_use, *coded]), owners.max() + 1).T
 
     with own_settings():
-        return calling.on_device(sum(map(of_block, model.fitted)) / len(model.fitted))
+        blocks = [of_block(each) for each in model.fitted]
+        return calling.on_device(namespace(*blocks).stack(blocks).mean(0))
 
 
 def encode(model: Model, table: Any) -> Array:

@@ -164,8 +164,11 @@ def _exactly(prior: Prior, sites: Observed, folds: Int[Array, " n"] | None) -> S
     sites = sites._replace(points=prior.embedding(sites.points))
     precision = inverse(kernel.gram(sites)[0])
     alpha, diagonal = precision @ sites.y, xp.diagonal(precision)
-    variances = (safe_divide(1, diagonal) - kernel.variances(sites)).clip(0)
-    variances = variances / (kernel.noise + kernel.rounding(sites.points))
+    variances, noise = safe_divide(1, diagonal) - kernel.variances(sites), kernel.noise
+    if sites.groups is not None:  # what is unknown of the group's intercept is noise too
+        mates = (sites.groups[:, None] == sites.groups) @ sites.weights - sites.weights
+        variances, noise = variances - 1 / (1 / kernel.group + mates / noise), noise + kernel.group
+    variances = variances.clip(0) / (noise + kernel.rounding(sites.points))
     if folds is None:
         residuals, coefficients = safe_divide(alpha, diagonal[:, None], sites.y), alpha[:, None]
     else:
@@ -181,9 +184,11 @@ def _by_landmarks(prior: Prior, sites: Observed, folds: Array | None, count: int
     first = jax.tree.map(lambda field: field[:count], sites._replace(groups=None))
     first = first._replace(points=prior.embedding(first.points))
     whiten = whitening(kernel._replace(noise=0 * kernel.noise).gram(first)[0]) * (first.weights > 0)
-    features = _in_tiles(
-        lambda p: kernel(prior.embedding(p), first.points) @ whiten.T, sites.points, first.points
-    )
+
+    def features_of(points: Array) -> Array:
+        return kernel(prior.embedding(points), first.points) @ whiten.T
+
+    features = _in_tiles(features_of, sites.points, first.points)
     missed = 1 + kernel.matern + kernel.gaussian - xp.einsum("nl,nl->n", features, features)
     missed = missed.clip(0).mean(where=sites.weights > 0) + kernel.rounding(first.points).mean()
     noise = kernel.noise + (folds is not None) * kernel.group
@@ -197,9 +202,7 @@ def _by_landmarks(prior: Prior, sites: Observed, folds: Array | None, count: int
     gram = gram + xp.diag(1 + 2e-6 * xp.diagonal(gram))
     covariance = inverse(gram)
     beta = covariance @ sums
-    variances = _in_tiles(
-        lambda tile: ((tile @ covariance) * tile).sum(1), features, first.points
-    ).clip(0)
+    variances = _in_tiles(lambda f: (f @ covariance * f).sum(1).clip(0), features, first.points)
     kept = (1 - roots**2 * variances[:, None]).clip(1e-3)  # 1 − the leverage
     if folds is None:
         means, beta = sites.y - (sites.y - features @ beta) / kept, beta[:, None]
