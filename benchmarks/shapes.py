@@ -48,7 +48,7 @@ def _fields(options):
         errors = _rmse(ours, f[n:]), _rmse(_tuned_gp(points[:n], y, points[n:]), f[n:])
         yield [f"sphere, frequency {frequency}", n, *errors, errors[0] / errors[1]]
     problems = runpy.run_path(str(options.shared / "problems.py"))
-    for seed in (0,) if options.smoke else (0, 1):
+    for seed in (0,) if options.smoke else (0, 1, 2):
         n = 200 if options.smoke else None
         X, y, queries, truth, _ = problems["make"](problems["EVEN"]["waves"], seed, n)
         ours = jkr.predict(jkr.fit(X, y), queries).mean

@@ -98,16 +98,10 @@ def _fit(data: Data, task: _Task) -> Fitted:
     correlation = dependence.correlation(standard, rows.inlier_weight > 0) * (not options.classes)
     method: adaptive.Adaptive | baselines.Baseline
     if is_adaptive:
-        gp = flattery = None
-        if learned.prior is not None:
-            gp, means = global_gp.fit(learned.prior, sites, rows, class_shares)
-            queries, flattery = queries._replace(global_mean=means), _flattery(points, rows, task)
         known = adaptive.Known(
-            learned.hyperparameters, gp, class_shares, correlation, settings.min_bandwidth, flattery
+            learned.hyperparameters, None, class_shares, correlation, settings.min_bandwidth, None
         )
-        method, answer = adaptive.fit(index, rows, queries, known)
-        if not options.given_metric:
-            answer = _honest_if_wide(answer, method, sites, rows, task)
+        method, answer = _fit_experts(index, sites, rows, queries, known, learned.prior, task)
     else:
         moved = dataclasses.replace(standard, X=take(points, rows.held_out.site), codes=None)
         method, answer = baselines.fit(
@@ -170,6 +164,26 @@ def _learn(data: Data, sites: prepare.Sites, rows: prepare.Rows, task: _Task) ->
     if metric.has_coordinates:
         learned = learned._replace(prior=global_gp.learn(sites, rows, metric, seed))
     return learned
+
+
+def _fit_experts(
+    index: neighborhoods.Index,
+    sites: prepare.Sites,
+    rows: prepare.Rows,
+    queries: Queries,
+    known: adaptive.Known,
+    prior: global_gp.Prior | None,
+    task: _Task,
+) -> tuple[adaptive.Adaptive, Answer]:
+    """The global GP works on the `sites` before the learned map, and the others on the `index`."""
+    if prior is not None:
+        gp, means = global_gp.fit(prior, sites, rows, known.class_shares)
+        queries = queries._replace(global_mean=means)
+        known = known._replace(global_gp=gp, flattery=_flattery(queries.points, rows, task))
+    method, answer = adaptive.fit(index, rows, queries, known)
+    if not task.options.given_metric:
+        answer = _honest_if_wide(answer, method, sites, rows, task)
+    return method, answer
 
 
 def _flattery(points: Array, rows: prepare.Rows, task: _Task) -> Flattery | None:
