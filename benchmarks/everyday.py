@@ -1,9 +1,10 @@
 """`jkr.fit` on everyday tables as they come: its score, its error bars, and its time."""
 
 import json
-import sys
+import runpy
 import time
 from statistics import geometric_mean
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -30,9 +31,7 @@ def run(options):
 
 def _score(library, shared, names):
     """Each table's score and coverage; and the seconds to import, fit and predict."""
-    sys.path.insert(0, shared)
-    import everyday
-
+    everyday = SimpleNamespace(**runpy.run_path(f"{shared}/everyday.py"))
     tables = {name: list(everyday.splits(*everyday.load(everyday.TABLES[name]))) for name in names}
     start, results, unmeasured = time.perf_counter(), {}, 0.0
     for name, splits in tables.items():

@@ -27,8 +27,9 @@ def _rows(options):
     for name, splits in _problems(options):
         truth = np.concatenate([split[3] for split in splits])
         guesses = [
-            np.concatenate([learner(*split[:3]) for split in splits])
-            for learner in (_ours, _forest, _boosted)
+            np.concatenate([_ours(*split[:3]) for split in splits]),
+            np.concatenate([_forest(*_as_numbers(*split[:3])) for split in splits]),
+            np.concatenate([_boosted(*_as_numbers(*split[:3])) for split in splits]),
         ]
         ours, forest, boosted = (_pinball(each, truth) for each in guesses)
         ratios.append(ours / min(forest, boosted))
@@ -46,9 +47,7 @@ def _problems(options):
             continue
         frame, y = everyday["load"](spec)
         if y.dtype.kind == "f":
-            X = pd.get_dummies(frame, dtype=float).astype(float)
-            splits = everyday["splits"](X, y)
-            yield name, [(_filled(a, a), b, _filled(c, a), d) for a, b, c, d in splits]
+            yield name, list(everyday["splits"](frame, y))
     for name in CURVES[: 1 if options.smoke else None]:
         with np.load(options.shared / "data" / f"{name}.npz") as curve:
             X, y = curve["X"].reshape(-1, 1).astype(float), curve["y"].astype(float)
@@ -56,8 +55,10 @@ def _problems(options):
         yield name, [(X[train], y[train], X[test], y[test]) for train, test in folds]
 
 
-def _filled(table, training):
-    return table.fillna(training.median()).to_numpy()
+def _as_numbers(X, y, queries):
+    """For the peers: indicators for categories, and medians in the gaps."""
+    X, queries = (pd.get_dummies(pd.DataFrame(each)).astype(float) for each in (X, queries))
+    return X.fillna(X.median()).to_numpy(), y, queries.fillna(X.median()).to_numpy()
 
 
 def _pinball(quantiles, truth):

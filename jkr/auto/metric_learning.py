@@ -36,10 +36,11 @@ from jkr.vsm.step import Callback, minibatches, report, without_failures
 
 _SMALL_TABLE = 4096  # rows. More steps on so few would fit their noise,
 _QUIET = 0.01  # unless that is under this share of the variance of y
-_STEPS, _FEW_STEPS = 18, 9
+_STEPS, _FEW_STEPS = 36, 9
 _UPDATES, _BATCH = 10, 128  # in a step, which shares one search for neighbours
 _CUTS = np.array([1e-6, 0.05, 0.1, 0.2, 0.4])  # of the strongest column
 _COLUMN_PRICE = 2.0
+_KERNEL_RATE, _SCALE_RATE = 0.3, 0.08
 _FAINTEST = 0.1  # strength, over the greatest, from which a column starts
 _FARTHEST_Y = 12.0  # in standard deviations, so that no few rows of a long tail decide the metric
 _ADAM = optax.scale_by_adam(b2=0.99)
@@ -195,8 +196,8 @@ def _updates(problem: _Problem, state: _State, batches: Any, rates: Array) -> tu
 
         gradient, sums = jax.grad(loss, has_aux=True)(state.params)
         steps, adam = _ADAM.update(without_failures(gradient), state.adam)
-        mixing = optax.tree.scale(-rate * mixing_rate, steps.mixing)
-        steps = optax.tree.scale(-rate * 0.08, steps)._replace(mixing=mixing)
+        sizes = _KERNEL_RATE, _SCALE_RATE, mixing_rate
+        steps = _Params(*(optax.tree.scale(-rate * size, each) for size, each in zip(sizes, steps)))
         return _State(optax.apply_updates(state.params, steps), adam, state.kept), sums
 
     return lax.scan(update, state, (batches, rates))
