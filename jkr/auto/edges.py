@@ -79,7 +79,9 @@ def continued(
     steps = (path.distance / path.step)[:, None]
     followed = xp.minimum(steps, 1 / path.step[:, None])  # for one range, so that none runs away
     roughness = bends[0] ** 2 / 2 + 2 * bends[1] ** 2
-    trust = safe_divide(rise**2, rise**2 + roughness * xp.minimum(followed, 1) / 4 + 1e-12)
+    # In several columns no row need lie near the edge, so a rise within its error is no trend.
+    luck = (path.edge.shape[1] > 1) * (2 * stderr) ** 2
+    trust = safe_divide(rise**2, rise**2 + roughness * xp.minimum(followed, 1) / 4 + luck + 1e-12)
 
     # The next term of Newton's formula; the part of the trend that is held back; and the slope
     # and the bend that noise could hide within one bandwidth.
