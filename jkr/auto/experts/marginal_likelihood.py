@@ -31,6 +31,8 @@ _SMALL_TABLE = 1008  # sites
 _FIRMER_FOR_LABELS = 3.0
 _TAIL = 0.6
 _PRICE_OF_ROUGHNESS = 0.003  # in log likelihood for each site
+# Factors on the rough parts, on b and on c. In the last, the Gaussian term takes over their work.
+_VERSIONS = np.array([[1, 1, 1], [0, 1, 1], [0, 2, 1.1]])
 _KERNEL_PRECISIONS = np.array([0.25, 0.1, 0.25, 0, 0.1])
 
 
@@ -214,18 +216,19 @@ def _smooth_if_likelier(params: Params, sites: Observed, blocks: Array) -> tuple
     xp = namespace(sites.y)
     kernel, scales = Kernel(*xp.exp(params.kernel)), params.scales(blocks)
 
-    def version(roughness: Array) -> tuple[Kernel, Array]:
-        shares = xp.where(blocks % len(KINDS) == BINS, roughness, 1)
-        return kernel._replace(matern=roughness * kernel.matern), shares * scales
+    def version(factors: Array) -> tuple[Kernel, Array]:
+        shares = xp.where(blocks % len(KINDS) == BINS, factors[0], 1)
+        a, b, c = factors * xp.stack(kernel[:3])
+        return kernel._replace(matern=a, gaussian=b, rate=c), shares * scales
 
-    def loss(roughness: Array) -> Array:
-        kernel, scales = version(roughness)
+    def loss(factors: Array) -> Array:
+        kernel, scales = version(factors)
         whiten = whitening(kernel.gram(sites._replace(points=sites.points * scales))[0])
         logs = xp.where(sites.weights > 0, xp.log(xp.diagonal(whiten)), 0)
         return ((whiten @ sites.y) ** 2).sum(0).mean() / 2 - logs.sum()
 
-    options = xp.asarray([1, 0], sites.y.dtype)
-    prices = _PRICE_OF_ROUGHNESS * options * (sites.weights > 0).sum()
+    options = xp.asarray(_VERSIONS, sites.y.dtype)
+    prices = _PRICE_OF_ROUGHNESS * options[:, 0] * (sites.weights > 0).sum()
     return version(options[safe_argmin(map_each(loss, options) + prices)])
 
 
