@@ -4,6 +4,8 @@ import importlib
 from types import ModuleType
 
 from jkr import kernels, metrics, rules, vsm
+from jkr._engine.backend import tuned_for
+from jkr.auto import exporting as _exporting
 from jkr.auto.api import fit, fit_classifier
 from jkr.auto.model import Model, Prediction, Slope
 from jkr.auto.prediction import (
@@ -65,8 +67,11 @@ __all__ = [
     "select_bandwidth",
     "sigma_hat",
     "smoother_weights",
+    "tuned_for",
     "vsm",
 ]
+
+_exporting.register()
 
 
 def __getattr__(name: str) -> ModuleType:

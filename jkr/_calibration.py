@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkr import _dependence, cross_validation, lepski
-from jkr._core.compiling import compiled
 from jkr._core.numerics import safe_divide, safe_sqrt
 from jkr._engine import estimates, strays
+from jkr._engine.batching import map_each
 from jkr._engine.data import Data
 from jkr._engine.pairs import View, over_pairs
+from jkr._engine.programs import program
 from jkr._engine.solve import terms
 from jkr.cross_validation import HeldOutRows
 from jkr.kernels import Kernel, box
@@ -22,7 +23,7 @@ _WIDTH_FACTORS = [2.0**i for i in range(-3, 6)]  # κ
 _STANDARD_ERRORS = 1.0  # by which adapting must win, since it is the best of many tries
 
 
-@compiled
+@program
 def calibrate(
     data: Data, kernel: Kernel = box, *, degree: int = 0, knots: int = KNOTS, inclusive: bool = True
 ) -> Rule:
@@ -61,10 +62,10 @@ def calibrate(
         return risks.min(), knots - 1 - jnp.argmin(risks[::-1])
 
     trials = jnp.stack(jnp.meshgrid(jnp.array(_WIDTH_FACTORS), grid[::2]), -1).reshape(-1, 2)
-    risks, caps = lax.map(best_cap, trials)
+    risks, caps = map_each(best_cap, trials)
     (factor, narrowest), cap = trials[jnp.argmin(risks)], caps[jnp.argmin(risks)]
 
-    single_errors = lax.map(lambda h: errors_by_cap(factor, h)[0], grid)
+    single_errors = map_each(lambda h: errors_by_cap(factor, h)[0], grid)
     single = knots - 1 - jnp.argmin(rows.risk(single_errors)[::-1])
     gains = single_errors[single] - errors_by_cap(factor, narrowest)[cap]
     spread = safe_sqrt(

@@ -9,12 +9,13 @@ from jax.typing import ArrayLike
 
 from jkr import _dependence as dependence
 from jkr._boundary import inputs, padding, precision
-from jkr._core.compiling import compiled
+from jkr._boundary.placing import where_the_data_lie
 from jkr._core.numerics import safe_divide
 from jkr._engine import estimates, leave_out, strays
 from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut
 from jkr._engine.pairs import View, over_pairs
+from jkr._engine.programs import program
 from jkr.kernels import Kernel, KernelLike, as_kernel, gaussian
 from jkr.metrics import MetricLike, euclidean
 
@@ -36,6 +37,7 @@ class HeldOutRows(NamedTuple):
         return safe_divide(jnp.where(jnp.isnan(total), jnp.inf, total), self.weights.sum())
 
 
+@where_the_data_lie
 def cv_bandwidth(
     X: ArrayLike,
     y: ArrayLike,
@@ -79,7 +81,7 @@ def cv_bandwidth(
     return h
 
 
-@compiled
+@program
 def _cv_bandwidth(
     data: Data, grid: Array | None, kernel: Kernel, *, degree: int
 ) -> tuple[Array, Array]:

@@ -18,6 +18,7 @@ from jaxtyping import Bool, Float, Int
 from jkr._boundary import inputs
 from jkr._boundary.answering import Found, answer
 from jkr._boundary.padding import Batch
+from jkr._boundary.placing import where_the_data_lie
 from jkr._core.compiling import own_settings, pytree, static
 from jkr._core.numerics import finite_rows, nan_unless, safe_divide
 from jkr._engine import estimates
@@ -80,6 +81,7 @@ class Selection(NamedTuple):
     status: Array
 
 
+@where_the_data_lie
 def sigma_hat(
     X: ArrayLike, queries: ArrayLike, rule: Rule, *, weights: ArrayLike | None = None
 ) -> Array:
@@ -95,6 +97,7 @@ def sigma_hat(
     return answer(_sigma_hat_and_admissible, *_prepare(X, None, queries, rule, weights))[0]
 
 
+@where_the_data_lie
 def admissible_bandwidths(
     X: ArrayLike, queries: ArrayLike, rule: Rule, *, weights: ArrayLike | None = None
 ) -> Array:
@@ -108,6 +111,7 @@ def admissible_bandwidths(
     return answer(_sigma_hat_and_admissible, *_prepare(X, None, queries, rule, weights))[1]
 
 
+@where_the_data_lie
 def select_bandwidth(
     X: ArrayLike,
     y: ArrayLike,

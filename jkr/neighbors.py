@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jkr._boundary import inputs, padding
 from jkr._boundary.answering import Found, answer
+from jkr._boundary.placing import where_the_data_lie
 from jkr._core.arrays import count, numeric, require
 from jkr._engine.data import Data
 from jkr._engine.distances import Space
@@ -17,6 +18,7 @@ from jkr._engine.tiles import map_queries
 from jkr.metrics import MetricLike, euclidean
 
 
+@where_the_data_lie
 def nearest_neighbors(
     X: ArrayLike,
     queries: ArrayLike,

@@ -12,13 +12,15 @@ from jax.typing import ArrayLike
 
 from jkr import _calibration
 from jkr._boundary import inputs, padding
+from jkr._boundary.placing import where_the_data_lie
 from jkr._core.arrays import count, require, scalar
-from jkr._core.compiling import compiled, own_settings
+from jkr._core.compiling import own_settings
 from jkr._core.numerics import is_traced
 from jkr._engine import strays
 from jkr._engine.balls import even_radii
 from jkr._engine.data import Data
 from jkr._engine.pairs import distance_range
+from jkr._engine.programs import program
 from jkr.kernels import Kernel, KernelLike, as_kernel, box
 from jkr.lepski import Rule
 from jkr.metrics import MetricLike, euclidean
@@ -26,6 +28,7 @@ from jkr.metrics import MetricLike, euclidean
 __all__ = ["Rule", "calibrated", "plug_in", "theory"]
 
 
+@where_the_data_lie
 def theory(
     X: ArrayLike,
     y: ArrayLike,
@@ -83,6 +86,7 @@ def theory(
     return _finished(rule, data, weights, inclusive)
 
 
+@where_the_data_lie
 def plug_in(
     X: ArrayLike,
     y: ArrayLike,
@@ -108,6 +112,7 @@ def plug_in(
     return _finished(rule, data, weights, inclusive)
 
 
+@where_the_data_lie
 def calibrated(
     X: ArrayLike,
     y: ArrayLike,
@@ -165,7 +170,7 @@ def _has_edge(kernel: Kernel) -> Array:
     return (values[0] > 0) & (values[1:] == 0).all()
 
 
-@compiled
+@program
 def _theory(data: Data, kernel: Kernel, given: dict[str, Array], *, halvings: int) -> Rule:
     n, data = data.size, strays.for_tuning(data)
     d0, C0, delta = given["d0"], given["C0"], given["delta"]
@@ -187,7 +192,7 @@ def _theory(data: Data, kernel: Kernel, given: dict[str, Array], *, halvings: in
     )
 
 
-@compiled
+@program
 def _plug_in(data: Data, kernel: Kernel, *, knots: int) -> Rule:
     data = strays.for_tuning(data)
     variance = data.average((data.y - data.average(data.y)) ** 2).sum()

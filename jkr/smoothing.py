@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jkr._boundary import inputs, padding
 from jkr._boundary.answering import Found, answer
 from jkr._boundary.padding import Batch
+from jkr._boundary.placing import where_the_data_lie
 from jkr._core.numerics import stop_gradient
 from jkr._engine import balls, estimates
 from jkr._engine.data import Data
@@ -42,6 +43,7 @@ class LocalFit(NamedTuple):
     status: Array
 
 
+@where_the_data_lie
 def kernel_estimate(
     X: ArrayLike,
     y: ArrayLike,
@@ -81,6 +83,7 @@ def kernel_estimate(
     return _one_field(data, asked, h, kernel, degree, "mean", mesh=mesh)
 
 
+@where_the_data_lie
 def local_fit(
     X: ArrayLike,
     y: ArrayLike,
@@ -108,6 +111,7 @@ def local_fit(
     return answer(_local_fit, data, asked, h, as_kernel(kernel), data.weights.max(), degree=degree)
 
 
+@where_the_data_lie
 def kernel_path(
     X: ArrayLike,
     y: ArrayLike,
@@ -130,6 +134,7 @@ def kernel_path(
     return answer(_kernel_path, data, asked, grid, as_kernel(kernel), degree=degree)
 
 
+@where_the_data_lie
 def ball_mass(
     X: ArrayLike,
     queries: ArrayLike,
@@ -148,6 +153,7 @@ def ball_mass(
     return answer(_ball_mass, data, asked, inputs.grid(radii, "radii", data, or_zero=True))
 
 
+@where_the_data_lie
 def smoother_weights(
     X: ArrayLike,
     queries: ArrayLike,
@@ -175,6 +181,7 @@ def smoother_weights(
     return padding.edited(lambda each: each[..., :n], found)
 
 
+@where_the_data_lie
 def loo_estimate(
     X: ArrayLike,
     y: ArrayLike,

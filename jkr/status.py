@@ -26,7 +26,7 @@ class Status(enum.IntFlag):
     NON_FINITE = 8
     """The query, the data or an option held a bad value, and the result is NaN."""
     LOW_PRECISION = 16
-    """Floats are spaced wider than h/100 in X, or sd(y)/100 in y. Centre them, or enable x64."""
+    """Floats are spaced wider than h/100 in X, or sd(y)/100 in y. Subtract an offset first."""
 
 
 def flags(**conditions: ArrayLike) -> Array:

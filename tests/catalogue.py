@@ -154,6 +154,7 @@ FUNCTIONS = {
 }
 RUN_BY_OTHERS = {
     "select_bandwidth",  # each rule's entry calls it
+    "tuned_for",  # the battery runs under it
     # A fit takes seconds to compile, so test_fit.py holds these to the contract on shared models.
     *(
         "fit",

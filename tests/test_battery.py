@@ -48,6 +48,15 @@ def test_jit_of_vmap_over_data_sets(name):
         assert_close(jax.tree.map(lambda array, i=i: np.array(array)[i], results), call(each))
 
 
+@every_function
+def test_both_backends_agree(name):
+    call, a = FUNCTIONS[name].call, inputs()
+    with jkr.tuned_for("accelerator"):
+        on_device = call(jax.device_put(cast(a, np.float32)))
+    with jkr.tuned_for("cpu"):
+        assert_close(on_device, call(a))
+
+
 @pytest.mark.parametrize("name", names(per_query=True))
 def test_vmap_over_queries(name):
     call, a = FUNCTIONS[name].call, inputs()

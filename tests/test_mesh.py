@@ -1,4 +1,4 @@
-"""`mesh=`. JAX fixes its devices when it starts, so each test runs `sharded.py` afresh."""
+"""Several devices. JAX fixes its devices when it starts, so each test runs a script afresh."""
 
 import os
 import socket
@@ -33,6 +33,10 @@ def finish(*processes):
 @pytest.mark.parametrize("check", ["queries", "shares", "training"])
 def test_four_devices(check):
     finish(start(4, SCRIPT, check))
+
+
+def test_arrays_stay_on_their_device():
+    finish(start(2, SCRIPT.with_name("two_devices.py")))
 
 
 def test_two_processes():

@@ -15,7 +15,7 @@ from support import assert_close
 from test_fit import GRID, curve, table
 
 import jkr
-from jkr._engine import backend, tree
+from jkr._engine import stages, tree
 
 # The most kernels that each program of a large fit and its prediction may have.
 CEILINGS = {
@@ -37,8 +37,8 @@ CEILINGS = {
 def test_each_stage_has_few_kernels_and_is_compiled_once(tmp_path):
     program = """
 import numpy as np, jkr
-from jkr._engine import backend
-backend.COMPILED_FROM = 2
+from jkr._engine import stages
+stages.COMPILED_FROM = 2
 X = np.random.default_rng(0).normal(size=(500, 3))
 jkr.predict(jkr.fit(X, X[:, 0]), X[:99])
 """
@@ -72,7 +72,7 @@ def test_numpy_and_compiled_stages_agree(d, monkeypatch):
     model = jkr.fit(X[:, :d], y)
     in_numpy = jkr.predict(model, queries[:, :d])
     assert_close(jkr.predict(model, queries[7, :d]).mean.ravel(), in_numpy.mean[7:8], 1e-3)
-    monkeypatch.setattr(backend, "COMPILED_FROM", 2)
+    monkeypatch.setattr(stages, "COMPILED_FROM", 2)
     assert_close(jkr.predict(jkr.fit(X[:, :d], y), queries[:, :d]), in_numpy, 4e-3)
 
 
@@ -92,9 +92,9 @@ def test_threads_keep_the_order_and_the_callers_settings():
         return i, jax.config.jax_default_matmul_precision, np.geterr()["over"]
 
     with np.errstate(over="raise"):
-        assert backend.map_in_threads(setting, range(9), None) == list(map(setting, range(9)))
+        assert stages.map_in_threads(setting, range(9), None) == list(map(setting, range(9)))
         with jax.default_matmul_precision("highest"):
-            assert backend.map_in_threads(setting, range(9), None) == list(map(setting, range(9)))
+            assert stages.map_in_threads(setting, range(9), None) == list(map(setting, range(9)))
 
 
 def test_constant_data_inside_a_users_jit():

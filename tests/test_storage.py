@@ -79,7 +79,7 @@ def test_format_1_keeps_its_columns_classes_and_options(path):
 
 @pytest.mark.parametrize(
     ("name", "suffix"),
-    [(name, each) for each in ("", ".2") for name in np.load(HERE / f"answers_2{each}.npz")],
+    [(name, each) for each in ("", ".2", ".3") for name in np.load(HERE / f"answers_2{each}.npz")],
 )
 def test_format_2_from_an_older_method_is_fitted_again_from_its_rows(name, suffix):
     fit, queries = CASES[name]
@@ -89,15 +89,15 @@ def test_format_2_from_an_older_method_is_fitted_again_from_its_rows(name, suffi
     assert_as_good(name, found[0], old_mean, old_width)
 
 
-@pytest.mark.parametrize("name", np.load(HERE / "answers_2.3.npz"))
+@pytest.mark.parametrize("name", np.load(HERE / "answers_2.4.npz"))
 @pytest.mark.parametrize("method_changed", [False, True])
 def test_format_2_gives_its_answers_as_stored_and_as_fitted_again(
     name, method_changed, monkeypatch
 ):
     """If only the second fails, the method has changed, and `storage.ESTIMATOR` must rise."""
     monkeypatch.setattr(storage, "ESTIMATOR", storage.ESTIMATOR + method_changed)
-    found = answers(name, jkr.load(HERE / f"{name}.3.npz"), CASES[name][1])
-    assert_close(found, np.load(HERE / "answers_2.3.npz")[name], 0.03 if method_changed else 5e-3)
+    found = answers(name, jkr.load(HERE / f"{name}.4.npz"), CASES[name][1])
+    assert_close(found, np.load(HERE / "answers_2.4.npz")[name], 0.03 if method_changed else 5e-3)
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"adapter", "stacked"}))

@@ -11,9 +11,9 @@ from jax.sharding import Mesh
 from jkr._boundary import padding, precision
 from jkr._boundary.padding import Batch
 from jkr._core import devices
-from jkr._core.compiling import compiled
 from jkr._core.numerics import expand, finite_rows, nan_unless
 from jkr._engine.data import Data
+from jkr._engine.programs import program
 from jkr.status import flags
 
 
@@ -53,7 +53,7 @@ def answer(
     return asked.restored(results)
 
 
-@compiled
+@program
 def _guarded(
     data: Data,
     points: Array,

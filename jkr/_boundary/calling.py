@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import Mesh
 
-from jkr._core.compiling import compiled
 from jkr._core.numerics import is_traced
 from jkr._engine import backend
-from jkr._engine.batching import vmap_in_turn
+from jkr._engine import stages as staging
+from jkr._engine.programs import program
 
 T = TypeVar("T")
 
@@ -21,16 +21,24 @@ def run(
     *,
     mesh: Mesh | None,
     progress: bool = False,
+    size: int = 0,
     **static: Hashable,
 ) -> T:
     """`stages(*arrays, **static)`. From a plain call the results are in NumPy."""
+    if is_for_an_accelerator(size) and not progress:
+        return run_fused(stages, arrays, mesh=mesh, **static)
     # Inside a user's `jit`, even a constant comes back traced.
     if mesh is not None or is_traced(*jax.tree.leaves(arrays), jax.device_put(0)):
         if progress:
             raise ValueError("progress=True needs a plain call, with no mesh; use callback=")
         return run_fused(stages, arrays, mesh=mesh, **static)
-    with backend.from_python(bool(progress)):
-        return stages(*backend.to_numpy(arrays), **static)
+    with staging.from_python(bool(progress)):
+        return stages(*staging.to_numpy(arrays), **static)
+
+
+def is_for_an_accelerator(size: int) -> bool:
+    """Whether a plain call on so many rows or queries is one program, with no trips to the host."""
+    return size >= staging.COMPILED_FROM and not backend.on_cpu()
 
 
 def run_fused(
@@ -51,14 +59,13 @@ def _programs(stages: Callable[..., T]) -> Callable[..., Callable[..., T]]:
     """
 
     @functools.lru_cache(10)
-    def program(_shapes: Hashable, *static: Any) -> Callable[..., T]:
-        @compiled
+    def for_shapes(_shapes: Hashable, *static: Any) -> Callable[..., T]:
         def fused(*arrays: Any) -> T:
-            return vmap_in_turn(functools.partial(stages, **dict(static)))(*arrays)
+            return stages(*arrays, **dict(static))
 
-        return fused
+        return program(fused, in_turn=True)
 
-    return program
+    return for_shapes
 
 
 def on_device(results: T) -> T:

@@ -11,9 +11,11 @@ from jkr._boundary import columns, tables
 from jkr._boundary.padding import Batch, grown
 from jkr._core import times
 from jkr._core.arrays import column_names, count, numeric, positive, require, to_float, with_gaps
+from jkr._core.checks import expect, in_own_program
 from jkr._core.compiling import own_settings
-from jkr._core.numerics import is_traced, namespace
+from jkr._core.numerics import expand, is_traced, namespace
 from jkr._core.wild import GAP
+from jkr._engine.backend import or_x64
 from jkr._engine.data import Data
 from jkr.metrics import Custom, Metric, MetricLike, as_metric, euclidean
 
@@ -163,8 +165,10 @@ def from_numbers(
         points, origin = _codes(points, "X"), to_float(np.zeros((2, 1)))
     else:
         points, origin = _floats(points, weights, "X", names, centre and metric.shift_invariant)
-    if not is_traced(points, weights) and not metric.total:
-        metric.check(np.where((weights > 0).reshape(n, *[1] * (points.ndim - 1)), points, 1), "X")
+    if not metric.total and (in_own_program() or not is_traced(points, weights)):
+        with own_settings():
+            counted = namespace(points, weights).where(expand(weights > 0, points), points, 1)
+            metric.check(counted, "X")
     values, (level, tail) = _floats(y.reshape(n, y.size // n), weights, y_name, y_names, True)
     return Data(
         X=points,
@@ -188,7 +192,10 @@ def _floats(array: Any, weights: Any, name: str, names: Any, centre: bool) -> tu
     """Checks the rows of non-zero weight; returns them as floats, and the origin taken off."""
     origin = to_float(np.zeros((2, *array.shape[1:])))
     if is_traced(array):
-        return to_float(array), origin
+        floats = to_float(array)
+        most = np.inf if array.dtype.kind == "f" else 2 / np.finfo(floats.dtype).eps
+        expect(lambda: (abs(floats) < most) | expand(weights == 0, floats))
+        return floats, origin
     if centre and is_exact(array):
         # With traced weights nobody knows yet which rows are padding.
         known = np.ones(len(array), bool) if is_traced(weights) else weights > 0
@@ -242,7 +249,7 @@ def _codes(array: Any, name: str) -> Any:
     wide = np.int64 if to_float(np.zeros(())).dtype == np.float64 else np.int32
     codes = array.astype(wide)
     if array.dtype.itemsize > codes.dtype.itemsize:
-        require(codes == array, array, name, "must fit in int32 under this metric, or enable x64")
+        require(codes == array, array, name, f"must fit in int32 under this metric{or_x64()}")
     return codes
 
 
@@ -264,6 +271,7 @@ def _groups(groups: Any, weights: Any, shape: tuple[int, ...]) -> Any:
     """Ids of any type as codes from 0 to n − 1."""
     if is_traced(groups):
         ids = _one_per_row(groups, "groups", shape)
+        expect(lambda: (ids == ids) | (weights == 0))
         return namespace(ids).searchsorted(namespace(ids).sort(ids), ids).astype(np.int32)
     ids, gaps = (_one_per_row(each, "groups", shape) for each in with_gaps(groups))
     known = ~gaps

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jkr._core.arrays import count, numeric, require, with_gaps
+from jkr._core.checks import expect
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import is_traced, namespace
 
@@ -30,7 +31,9 @@ def encode(labels: Any, num_classes: int | None, weights: Any) -> tuple[Any, np.
     if num_classes is not None:
         classes = np.arange(count(num_classes, "num_classes"))
         one_hot = numeric(values, "labels")[:, None] == classes
-        if not is_traced(weights):
+        if is_traced(weights):
+            expect(lambda: one_hot.any(1) | (weights.ravel() == 0))
+        else:
             require(
                 one_hot.any(1) | absent,
                 values,

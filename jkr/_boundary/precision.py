@@ -6,7 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jkr._core.checks import expect
 from jkr._core.numerics import expand, is_traced, namespace, safe_divide, safe_sqrt, stop_gradient
+from jkr._engine.backend import or_x64
 from jkr._engine.data import Data, SafeQueries
 from jkr._engine.distances import distances_to, offsets_to
 from jkr.metrics import Embedded, Gower
@@ -60,20 +62,24 @@ def of_y(data: Data) -> Array:
 
 def refuse_if_y_is_lost(coarseness: Any) -> None:
     """Raises if a float cannot show any of the variation of y, when that is known."""
-    if not is_traced(coarseness) and np.asarray(coarseness) > 1:
+    if is_traced(coarseness):
+        expect(lambda: ~(coarseness > 1))
+    elif np.asarray(coarseness) > 1:
         raise ValueError(
             f"y would lose its precision: {coarseness.dtype} values this large are spaced "
             f"{float(coarseness):.3g} times wider than its standard deviation. Subtract an offset "
-            "from y, or enable x64"
+            f"from y{or_x64()}"
         )
 
 
 def refuse_if_lost(worst: Any) -> None:
     """Raises if floats among the rows are spaced wider than h, when that is known."""
-    if not is_traced(worst) and np.asarray(worst) > 1:
+    if is_traced(worst):
+        expect(lambda: ~(worst > 1))
+    elif np.asarray(worst) > 1:
         raise ValueError(
             f"X has lost its precision: {worst.dtype} values this large are spaced "
             f"{float(worst):.3g} times wider than the bandwidth h. Subtract an origin before X "
-            "and the queries are rounded, pass both as NumPy float64, or enable x64. If the "
+            f"and the queries are rounded, or pass both as NumPy float64{or_x64()}. If the "
             "large values are codes for a missing one, give their rows weight 0"
         )

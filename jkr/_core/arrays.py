@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jkr._core.checks import expect
 from jkr._core.numerics import is_traced, namespace
 
 
@@ -25,6 +26,7 @@ def numeric(value: Any, name: str) -> Any:
         array = jnp.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be rectangular; pad ragged rows at weight 0") from error
+    refuse_symbolic(array.shape, name)
     if array.dtype == object:
         array = _from_objects(array, value, name)
     if array.dtype.kind == "f" or jnp.issubdtype(array.dtype, jnp.floating):  # as is bfloat16
@@ -32,6 +34,14 @@ def numeric(value: Any, name: str) -> Any:
     if array.dtype.kind not in "biu":
         raise TypeError(f"{name} must hold real numbers; got dtype {array.dtype}")
     return array
+
+
+def refuse_symbolic(shape: tuple[Any, ...], name: str) -> None:
+    if not all(isinstance(size, int) for size in shape):
+        raise TypeError(
+            f"{name} has the symbolic shape {shape}, but jkr chooses its algorithm and its tiles "
+            "from the sizes. Export for a fixed batch size, and pad the queries to it"
+        )
 
 
 def is_missing(entry: Any) -> bool:
@@ -86,7 +96,9 @@ def _from_objects(array: np.ndarray, source: Any, name: str) -> np.ndarray:
 
 def require(good: Any, values: Any, name: str, message: str, names: Any = None) -> None:
     """Raises at the first entry that is not `good`. Traced values pass, to become NaN later."""
-    if is_traced(good) or np.asarray(good).all():
+    if is_traced(good):
+        return expect(lambda: good)
+    if np.asarray(good).all():
         return
     index = tuple(int(i) for i in np.argwhere(~np.asarray(good))[0]) if np.ndim(good) else ()
     place = f" at row {index[0]}" if index else ""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 from jax.sharding import Mesh
 
-from jkr._core import devices
+from jkr._core import checks, devices
 from jkr._core.numerics import is_traced
 
 T = TypeVar("T")
@@ -81,7 +81,7 @@ def compiled(function: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(function)
     def precise(*args: Any, mesh: Mesh | None = None, **kwargs: Any) -> Any:
         call = functools.partial(function, **kwargs)
-        with own_settings():
+        with own_settings(), checks.own_program():
             return call(*args) if mesh is None else devices.on_each(call, mesh, *args)
 
     parameters = inspect.signature(function).parameters.values()

@@ -101,21 +101,6 @@ def unpermute(values: Any, order: Any) -> Any:
     return result
 
 
-def segment_sum(values: Any, segments: Any, count: int) -> Any:
-    """`(count, …)` sums of the rows of `values` that share a segment."""
-    if is_traced(values, segments):
-        return jax.ops.segment_sum(values, segments, count)
-    width = values[0].size
-    if values.size > 2**22 and width > 1:  # `bincount` would take five times their memory
-        sums = np.empty((count, *values.shape[1:]), values.dtype)
-        for column in np.ndindex(values.shape[1:]):
-            sums[:, *column] = np.bincount(segments, values[:, *column], count)
-        return sums
-    cells = segments[:, None] * np.int64(width) + np.arange(width)
-    sums = np.bincount(cells.ravel(), values.ravel(), count * width)
-    return sums.astype(values.dtype).reshape(count, *values.shape[1:])
-
-
 def only(chosen: Any, rows: T) -> T:
     """The chosen rows. Where that is traced, the others stay as zeros."""
     if is_traced(chosen):
@@ -160,6 +145,22 @@ def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) ->
     if is_traced(condition):
         return lax.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(condition: Any) -> Any:
+    """Whether it holds at all, in any member of a `vmap` too. A `cond` on that stays a branch."""
+    return condition.any()
+
+
+anywhere.def_vmap(lambda _size, _batched, condition: (anywhere(condition), False))
+
+
+def rarely(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """`cond`; but under `vmap`, `if_true` runs only when some member needs it."""
+    if not is_traced(condition):
+        return cond(condition, if_true, if_false)
+    return cond(anywhere(condition), lambda: cond(condition, if_true, if_false), if_false)
 
 
 def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:

@@ -1,160 +1,80 @@
-"""How work meets the machine. Nothing else asks what the machine is.
+"""What the machine is, and the sizes that suit it. Nothing else asks.
 
-`fit` and `predict` are lists of stages. Under a user's `jit` they inline. In a plain call Python
-runs the list: small jobs stay in NumPy, with nothing to compile, and large ones go to XLA in tiles
-of one size, so that a long call can show its progress and be interrupted.
+There are two backends. A CPU's works in small tiles, with loops, scatters and a tree on the host.
+An accelerator's takes few, wide steps, and adds in a fixed order.
 """
 
-import contextlib
-import contextvars
-import functools
-import operator
-import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, cast
+from contextlib import AbstractContextManager
 
 import jax
-import numpy as np
-import threadpoolctl
 
-from jkr._core.compiling import compiled
-from jkr._core.numerics import is_traced
+BACKENDS = ("cpu", "accelerator")
 
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
-
-COMPILED_FROM = 4096  # rows or queries. With fewer, NumPy is done long before XLA has compiled
-_CORES = min(os.cpu_count() or 1, 8)  # more threads than that would queue for the interpreter
-
-_shows_progress = contextvars.ContextVar("shows_progress", default=False)
-_free_cores = contextvars.ContextVar("free_cores", default=_CORES)
-_BLAS_LOCK = threading.Lock()
-_blas_limits: list[Any] = []
+# Both are part of the key under which `jit` keeps a program.
+_chosen = jax.make_user_context(None)
+_sharers = jax.make_user_context(1)  # the members of a `vmap`, which have one budget among them
 
 
-@functools.cache
+def tuned_for(backend: str) -> AbstractContextManager[None]:
+    """Inside this block, jkr uses the algorithms and tile sizes of "cpu" or of "accelerator".
+
+    Without it, the device that the work runs on decides. It moves no work to another device.
+
+    Example:
+        >>> with jkr.tuned_for("accelerator"):
+        ...     jkr.ball_mass([0, 1, 2, 3], 0, [0, 1])
+        Array([0.25, 0.5 ], dtype=float32)
+    """
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}; got {backend!r}")
+    return _chosen(backend)
+
+
+def is_chosen() -> bool:
+    return _chosen.value is not None
+
+
+def name(device: jax.Device | None = None) -> str:
+    """The backend that was chosen; or else that of the device, by default JAX's default one."""
+    return _chosen.value or ("cpu" if _platform(device) == "cpu" else "accelerator")
+
+
+def _platform(device: jax.Device | None = None) -> str:
+    where = device or jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
+    return where if isinstance(where, str) else where.platform
+
+
 def on_cpu() -> bool:
-    """Whether to use the tile sizes and shortcuts that suit a CPU."""
-    return jax.default_backend() == "cpu"
+    return name() == "cpu"
+
+
+def is_the_host(device: jax.Device) -> bool:
+    """Whether NumPy can work on this device's arrays in place, and is meant to."""
+    return (
+        name(device) == device.platform == "cpu" and device == jax.local_devices(backend="cpu")[0]
+    )
+
+
+def has_only_the_host() -> bool:
+    return jax.default_backend() == "cpu" and jax.device_count() == 1 and on_cpu()
+
+
+def or_x64() -> str:
+    """Ends a piece of advice. A TPU has no float64."""
+    return "" if _platform() == "tpu" else ", or enable x64"
+
+
+def shared_by(members: int) -> AbstractContextManager[None]:
+    return _sharers(_sharers.value * members)
 
 
 def tile_size(floats_per_query: int, least: int = 1) -> int:
     """How many queries to take at once: 7 MB to stay in a CPU's cache, 512 MB to fill a GPU."""
-    budget = 1_800_000 if on_cpu() else 2**27
-    return max(least, budget // max(floats_per_query, 1))
+    if on_cpu():
+        return max(least, 1_800_000 // max(floats_per_query, 1))
+    return max(1, 2**27 // _sharers.value // max(floats_per_query, 1))
 
 
 def fixed_tile(on_a_cpu: int) -> int:
     """The queries in each call of a stage. An accelerator wants more of them."""
     return on_a_cpu if on_cpu() else 8 * on_a_cpu
-
-
-def stage(function: F) -> F:
-    """Runs in NumPy if all its arrays are NumPy's, and is compiled if any is JAX's."""
-    program = compiled(function)
-
-    @functools.wraps(function)
-    def call(*args: Any, **static: Any) -> Any:
-        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(args)):
-            return program(*args, **static)
-        return jax.tree.map(_in_jax_dtype, function(*args, **static))
-
-    return cast(F, call)
-
-
-def hot(function: F) -> F:
-    """A stage that is always compiled. In a plain call its results come back in NumPy."""
-    program = compiled(function)
-
-    @functools.wraps(function)
-    def call(*args: Any, **static: Any) -> Any:
-        return to_numpy(program(*args, **static))
-
-    return cast(F, call)
-
-
-def placed(tree: T, rows: int) -> T:
-    """Gives a large job JAX's arrays, so that the stages that take them are compiled."""
-    return (
-        tree if rows < COMPILED_FROM or is_traced(*jax.tree.leaves(tree)) else jax.device_put(tree)
-    )
-
-
-@contextlib.contextmanager
-def from_python(progress: bool) -> Iterator[None]:
-    """The settings for running stages in a plain call.
-
-    After each product BLAS's threads spin, and take the cores from XLA's: a fifth of a large fit.
-    The limit on them holds for the process, so the last of several Python threads lifts it.
-    """
-    with _BLAS_LOCK:
-        _blas_limits.append(_blas_limits[0] if _blas_limits else _blas().limit(limits=1))
-    shown = _shows_progress.set(progress)
-    try:
-        with np.errstate(all="ignore"):  # the formulas guard against inf and NaN, as JAX's must
-            yield
-    finally:
-        _shows_progress.reset(shown)
-        with _BLAS_LOCK:
-            limit = _blas_limits.pop()
-            if not _blas_limits:
-                limit.restore_original_limits()
-
-
-@functools.cache
-def _blas() -> Any:
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
-
-
-def to_numpy(tree: T) -> T:
-    """Waits for the concrete arrays. On a CPU nothing is copied."""
-    return jax.tree.map(lambda leaf: leaf if is_traced(leaf) else np.asarray(leaf), tree)
-
-
-def _with_progress(steps: Any, count: int, what: str | None) -> Any:
-    if what is None or not _shows_progress.get():
-        return steps
-    from tqdm.auto import tqdm  # here, since it is slow to import
-
-    return tqdm(steps, desc=what, total=count)
-
-
-def map_in_threads(function: Callable[[Any], T], items: Sequence[Any], what: str | None) -> list[T]:
-    """`[function(item) for item in items]`, on several cores. LAPACK and NumPy use only one."""
-    threads, context = min(len(items), _free_cores.get()), contextvars.copy_context()
-    with ThreadPoolExecutor(max(threads, 1)) as pool:
-        # A setting such as `with jax.enable_x64()` holds in the caller's thread alone.
-        if threads <= 1 or pool.submit(lambda: jax.config.values).result() != jax.config.values:
-            return list(_with_progress(map(function, items), len(items), what))
-        context.run(_free_cores.set, _free_cores.get() // threads)
-        try:
-            results = pool.map(lambda item: context.copy().run(function, item), items)
-            return list(_with_progress(results, len(items), what))
-        finally:
-            pool.shutdown(cancel_futures=True)  # on Ctrl-C
-
-
-def map_each(function: Callable[[Any], T], inputs: Any) -> T:
-    """`lax.map`; or in a plain call, `map_in_threads` over the first axis."""
-    leaves = jax.tree.leaves(inputs)
-    if is_traced(*leaves):
-        return jax.lax.map(function, inputs)
-    slices = [jax.tree.map(operator.itemgetter(i), inputs) for i in range(len(leaves[0]))]
-    return jax.tree.map(lambda *parts: np.stack(parts), *map_in_threads(function, slices, None))
-
-
-def repeat(step: Callable[[Any, T], T], state: T, count: Any, what: str) -> T:
-    """`lax.fori_loop`; or in a plain call a Python loop, which shows its progress."""
-    if is_traced(*jax.tree.leaves(state)):
-        return jax.lax.fori_loop(0, count, step, state)
-    for i in _with_progress(range(count), int(count), what):
-        state = step(np.int32(i), state)
-    return state
-
-
-def _in_jax_dtype(array: Any) -> np.ndarray:
-    """NumPy widens to 64 bits at the least excuse, which would slow the next stage."""
-    array = np.asarray(array)
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)

@@ -1,14 +1,14 @@
-"""Sums over the balls of many radii at once: bin each pair by distance, then accumulate."""
+"""Sums over the balls of many radii at once, in one pass over the pairs."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jkr._engine.backend import on_cpu
+from jkr._engine.backend import on_cpu, tile_size
 from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut
 from jkr._engine.pairs import View, over_tiles
+from jkr._engine.tiles import on_one_device
 
 _CHUNK = 2048  # rows that share a set of bins; longer float32 sums drift
 _WHOLE_ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
@@ -23,31 +23,47 @@ def ball_sums(
     k, bins, step = 1 + data.y.shape[1], len(radii) + 1, _step_of(radii)
 
     def on_tile(rows: Data, view: View) -> tuple[Array, Array]:
-        n, values = len(rows.X), rows.weighted()
-        chunks, first_bin = -(-n // _CHUNK), jnp.arange(n, dtype=jnp.int32) // _CHUNK * bins
-
-        def scatter(index: Array) -> Array:
-            sums = jnp.zeros((chunks * bins, k))
-            return lax.scatter_add(
-                sums, index[:, None], values, _WHOLE_ROWS, mode="promise_in_bounds"
-            )
-
-        distances = lax.stop_gradient(view.distances.plain)
+        distances, values = lax.stop_gradient(view.distances.plain), rows.weighted()
         if view.usable is not None:
             distances = jnp.where(view.usable, distances, jnp.inf)
-        index = lax.cond(
-            step > 0,
-            lambda: first_bin + _by_arithmetic(distances, radii, step),
-            lambda: first_bin + _by_search(distances, radii),
-        )
-        # A CPU scatters serially, and twice as fast without a batch axis.
-        sums = lax.map(scatter, index) if on_cpu() else jax.vmap(scatter)(index)
-        sums = jnp.cumsum(sums.reshape(len(index), chunks, bins, k).sum(1), 1)
+        if on_cpu():
+            sums = _by_bins(distances, values, radii, step)
+        else:
+            sums = _by_comparing(distances, values, radii)
         everywhere = sums[:, -1] if view.usable is None else (1.0 * view.usable) @ values
         return sums[:, rank], everywhere[:, None]
 
-    reach, width = jnp.full(len(queries), radii[-1]), 1 + bins * k // min(len(data.X), _CHUNK)
+    width = (1 if on_cpu() else bins) + bins * k // min(len(data.X), _CHUNK)
+    reach = jnp.full(len(queries), radii[-1])
     return over_tiles(on_tile, data, queries, left_out=left_out, reach=reach, width=width)
+
+
+def _by_comparing(distances: Array, values: Array, radii: Array) -> Float[Array, "m H+1 v"]:
+    """The sums of `values` within each of the ascending radii, and then over all the rows."""
+
+    def within(some: Array) -> Array:
+        return jnp.einsum("hmn,nv->hmv", 1.0 * ~(distances > some[:, None, None]), values)
+
+    sums = on_one_device(within, jnp.append(radii, jnp.inf), tile_size(distances.size))
+    return sums.swapaxes(0, 1)
+
+
+def _by_bins(distances: Array, values: Array, radii: Array, step: Array) -> Float[Array, "m H+1 v"]:
+    """The same by a scatter, whose time does not grow with the number of radii."""
+    (n, k), bins = values.shape, len(radii) + 1
+    chunks, first_bin = -(-n // _CHUNK), jnp.arange(n, dtype=jnp.int32) // _CHUNK * bins
+
+    def scatter(index: Array) -> Array:
+        sums = jnp.zeros((chunks * bins, k))
+        return lax.scatter_add(sums, index[:, None], values, _WHOLE_ROWS, mode="promise_in_bounds")
+
+    index = lax.cond(
+        step > 0,
+        lambda: first_bin + _by_arithmetic(distances, radii, step),
+        lambda: first_bin + _by_search(distances, radii),
+    )
+    sums = lax.map(scatter, index)  # twice as fast as with a batch axis
+    return jnp.cumsum(sums.reshape(len(index), chunks, bins, k).sum(1), 1)
 
 
 def ball_shares(data: Data, queries: Array, radii: Array) -> Float[Array, "m H"]:

@@ -1,52 +1,45 @@
-"""Where `vmap` must take its inputs in turn: whole data sets."""
+"""Maps a function over whole jobs, such as data sets or trials, within one budget of memory."""
 
+import math
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-from jax import lax
+import numpy as np
 
-from jkr._core import devices
-from jkr._core.compiling import own_settings
-from jkr._engine.backend import on_cpu
+from jkr._core.numerics import is_traced
+from jkr._engine import backend
+from jkr._engine.stages import map_in_threads
+from jkr._engine.tiles import on_one_device
 
+T = TypeVar("T")
 
-def vmap_in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes `vmap` run `function` on a few of its inputs at a time, instead of on all at once."""
-
-    axes = devices.axes.value
-
-    def precise(*arguments: Any) -> Any:  # the rules below are traced outside `compiled`
-        with own_settings(), devices.axes(axes):
-            return function(*arguments)
-
-    mapped = jax.custom_batching.custom_vmap(precise)
-
-    @mapped.def_vmap
-    def batch(size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
-        of, moving = _of_some(mapped if on_cpu() else precise, arguments, jax.tree.leaves(batched))
-        results = lax.map(of, moving, batch_size=None if on_cpu() else 64)
-        return results, jax.tree.map(lambda _: True, results)
-
-    # `custom_vmap` has no reverse mode, so derivatives take the plain function.
-    def differentiate(arguments: Any, tangents: Any) -> Any:
-        tangents = jax.tree.leaves(tangents)
-        moves = [not isinstance(each, jax.custom_derivatives.SymbolicZero) for each in tangents]
-        of, moving = _of_some(precise, arguments, moves)
-        return jax.jvp(of, (moving,), ({i: tangents[i] for i in moving},))
-
-    wrapped = jax.custom_jvp(lambda *arguments: mapped(*arguments))
-    wrapped.defjvp(differentiate, symbolic_zeros=True)
-    return wrapped
+_ALIVE = 4  # about how many arrays as large as a job's largest it holds at once
 
 
-def _of_some(function: Callable[..., Any], arguments: Any, chosen: list[bool]) -> tuple[Any, Any]:
-    """`function` of the chosen leaves of its arguments alone, and those leaves."""
-    leaves, structure = jax.tree.flatten(arguments)
+def map_each(function: Callable[[Any], T], inputs: Any) -> T:
+    """`function` over the first axis: on threads in a plain call, and else as the backend likes.
 
-    def partial(moving: dict[int, Any]) -> Any:
-        return function(
-            *jax.tree.unflatten(structure, [moving.get(i, leaf) for i, leaf in enumerate(leaves)])
-        )
+    A CPU takes the jobs in turn. An accelerator takes as many at once as its budget holds.
+    """
+    leaves = jax.tree.leaves(inputs)
+    count = len(leaves[0])
+    if not is_traced(*leaves):
+        slices = [jax.tree.map(operator.itemgetter(i), inputs) for i in range(count)]
+        return jax.tree.map(lambda *parts: np.stack(parts), *map_in_threads(function, slices, None))
+    if backend.on_cpu() or count == 0:
+        return jax.lax.map(function, inputs)
+    budget, together = backend.tile_size(1), jax.vmap(jax.jit(function))
+    with backend.shared_by(count):
+        floats = _ALIVE * _largest_array(jax.make_jaxpr(together)(inputs))
+        return on_one_device(together, inputs, max(1, count * budget // floats))
 
-    return partial, {i: leaf for i, leaf in enumerate(leaves) if chosen[i]}
+
+def _largest_array(jaxpr: Any) -> int:
+    largest = 1
+    for step in jaxpr.eqns:
+        parts = [*step.params.values(), *step.params.get("branches", ())]
+        inner = [_largest_array(each) for each in parts if hasattr(each, "eqns")]
+        largest = max(largest, *inner, *(math.prod(each.aval.shape) for each in step.outvars), 1)
+    return largest

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jkr._core.numerics import Array, cond, cummax, namespace, segment_sum, stop_gradient, unpermute
+from jkr._core.numerics import Array, cond, cummax, namespace, stop_gradient, unpermute
 from jkr._engine.data import Data
+from jkr._engine.segments import segment_sum
 
 LEFT_OUT_TOGETHER = 4  # of equal rows that may or may not be copies
 _MOST_CASES = 100  # up to this many distinct rows may be a table of exact values, each seen often

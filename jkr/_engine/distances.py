@@ -9,8 +9,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Shaped
 
 from jkr._core.compiling import own_settings
-from jkr._core.numerics import namespace, safe_divide, safe_sqrt, stop_gradient, sum_last
-from jkr._engine.backend import hot, tile_size
+from jkr._core.numerics import anywhere, namespace, safe_divide, safe_sqrt, stop_gradient, sum_last
+from jkr._engine.backend import tile_size
+from jkr._engine.stages import hot
 from jkr._engine.tiles import map_tiles
 from jkr.metrics import Embedded, Euclidean, Metric, Periodic
 
@@ -62,7 +63,8 @@ class Space:
         )
         if self.has_matmul:
             left, right, fixed = lax.stop_gradient((self._left(queries), self._right, queries))
-            squares = lax.cond(error <= 1, lambda _: left @ right, self._fixed_squares, fixed)
+            too_coarse = anywhere(~(error <= 1))
+            squares = lax.cond(too_coarse, self._fixed_squares, lambda _: left @ right, fixed)
         else:
             squares = self._fixed_squares(queries)
         # A derivative loses digits as |q|/h, and a square as |q|²/h², so it bears far more.

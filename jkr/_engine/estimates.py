@@ -13,6 +13,7 @@ from jkr._engine.balls import ball_sums
 from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut
 from jkr._engine.pairs import View, over_pairs
+from jkr._engine.segments import segment_sum
 from jkr._engine.solve import Polynomial, fit_polynomial, line_by_moments, terms
 from jkr._engine.tiles import map_tiles, rematerialized, saved
 from jkr._engine.weighing import total
@@ -161,7 +162,7 @@ def _offsets(data: Data, view: View) -> Array:
 def _stderr(data: Data, fit: Polynomial) -> Array:
     scores = fit.smoother * fit.residuals
     if data.groups is not None:
-        scores = jax.ops.segment_sum(scores.T, data.groups, len(data.y)).T
+        scores = segment_sum(scores.T, data.groups, len(data.y)).T
     size = lax.stop_gradient(jnp.abs(scores).max(1))  # squares stay in range
     return size * safe_sqrt(((scores * safe_divide(1, size)[:, None]) ** 2).sum(1))
 

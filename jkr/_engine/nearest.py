@@ -1,8 +1,8 @@
 """The k nearest rows, exactly.
 
-One column is searched along a sorted line, and a few by a tree. Otherwise a matmul proposes a few
-more candidates than are needed, and differences rank them. If its rounding could have hidden a
-nearer row, the tile is searched again by differences alone.
+On a CPU, one column is searched along a sorted line, and a few by a tree; on an accelerator, by
+blocks. Otherwise a matmul proposes a few more candidates than are needed, and differences rank
+them. If its rounding could have hidden a nearer row, the tile is searched again by differences.
 """
 
 import functools
@@ -16,15 +16,17 @@ from jax import Array, lax
 from jaxtyping import Bool, Int, Shaped
 
 from jkr._core import devices
-from jkr._core.numerics import finite_rows, is_traced, namespace
-from jkr._engine import line, tree
-from jkr._engine.backend import fixed_tile, hot, on_cpu, tile_size
+from jkr._core.numerics import anywhere, finite_rows, is_traced, namespace
+from jkr._engine import blocks, line, tree
+from jkr._engine.backend import fixed_tile, on_cpu, tile_size
+from jkr._engine.batching import map_each
 from jkr._engine.cpu import NETWORK, ranks_roughly, roughly_smallest
 from jkr._engine.data import Data
 from jkr._engine.distances import Space
 from jkr._engine.leave_out import LeftOut, is_left_out, shuffled
 from jkr._engine.ranking import block_size, in_order, smallest
-from jkr._engine.tiles import map_tiles, over_queries, with_zero_columns
+from jkr._engine.stages import hot
+from jkr._engine.tiles import map_tiles, over_queries, where_needed, with_zero_columns
 from jkr.metrics import Cosine, Embedded, Euclidean, Metric, euclidean
 
 _FAR = 1e37  # the score of a row that must not be found
@@ -55,7 +57,8 @@ def search(
     """`nearest` for rows that are shuffled already.
 
     A place holds −1 once the rows run out. A query with a NaN distance has −2 throughout. Without
-    `exact` the matmul is trusted, which is good enough to train on. `dense` rules out the tree.
+    `exact` the matmul and the nearest blocks are trusted, which is good enough to train on. `dense`
+    rules out the tree.
     """
     chex.assert_shape([present, queries], [X.shape[:1], (None, *X.shape[1:])])
     if not is_traced(X, queries):
@@ -69,26 +72,55 @@ def search(
         )
         return jnp.where(sound[:, None], found, -2)
 
-    def on_device(share: tuple[Array, Array | None]) -> Array:
-        queries, labels = share
-        out = None if left_out is None or labels is None else LeftOut(left_out.rows, labels)
+    def labelled(labels: Array | None) -> LeftOut | None:
+        return None if left_out is None or labels is None else LeftOut(left_out.rows, labels)
+
+    def among_all(share: tuple[Array, Array | None]) -> Array:
+        return _among_all(X, present, metric, share[0], k, labelled(share[1]), exact)
+
+    def for_an_accelerator(share: tuple[Array, Array | None]) -> Array:
+        if not blocks.pays(X, metric, len(share[0]), k, exact):
+            return among_all(share)
+        found, is_exact = blocks.search(X, present, metric, share[0], k, labelled(share[1]))
+        if not exact:
+            return found
+        again = where_needed(among_all, share, ~is_exact, traced_tile=1024)
+        return jnp.where(is_exact[:, None], found, again)
+
+    def for_a_cpu(share: tuple[Array, Array | None]) -> Array:
+        queries, out = share[0], labelled(share[1])
 
         def in_jax() -> Array:
             # One pass of the sorting network is as quick as the line, and compiles sooner.
             one_pass = not exact and len(X) <= NETWORK and ranks_roughly(len(queries), len(X), k)
             if line.pays(X, metric, len(queries), k) and not one_pass:
                 return line.search(X, present, queries, k, out)
-            return _among_all(X, present, metric, queries, k, out, exact)
+            return among_all(share)
 
         def by_tree() -> Array:
             found, finished = tree.search(X, present, metric, queries, k, out)
             return lax.cond(finished, lambda: found, in_jax)
 
-        if on_cpu() and not dense and tree.pays(X, metric, len(queries)):
+        if not dense and tree.pays(X, metric, len(queries)):
             return lax.platform_dependent(cpu=by_tree, default=in_jax)
         return in_jax()
 
-    return devices.split(on_device, (queries, None if left_out is None else left_out.queries))
+    labels = None if left_out is None else left_out.queries
+    return devices.split(for_a_cpu if on_cpu() else for_an_accelerator, (queries, labels))
+
+
+def search_prefixes(
+    X: Array, counts: Array, most: tuple[int, ...], metric: Metric, queries: Array, k: int
+) -> Int[Array, "m levels k"]:
+    """For each i, a rough `search` among the first `counts[i]` rows: at most `most[i]`."""
+
+    def among_first(count: Array, size: int = most[0]) -> Array:
+        return search(X[:size], count > np.arange(size), metric, queries, k, exact=False)
+
+    # One program serves every level, unless masking the later rows would cost more than compiling.
+    if on_cpu() or not is_traced(X, queries) or most[0] * len(queries) < 2**28:
+        return map_each(among_first, counts).swapaxes(0, 1)
+    return jnp.stack(list(map(among_first, counts, most)), 1)
 
 
 def _search_from_python(
@@ -181,7 +213,8 @@ def _among_all(
         settled = (kth * (1 - 200 * jnp.finfo(kth.dtype).eps) <= jnp.maximum(floor, 0)) | (
             floor > _FAR / 2
         )
-        return lax.cond(settled.all() & space.in_range(points), lambda: found, by_differences)
+        unsure = anywhere(~(settled & space.in_range(points)))
+        return lax.cond(unsure, by_differences, lambda: found)
 
     labels = None if left_out is None else left_out.queries
     return map_tiles(

@@ -6,6 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jkr._engine.backend import on_cpu
+
+_FAST_ON_A_GPU = 16  # the largest k for which `top_k` is
+
 
 def block_size(n: int, k: int) -> int:
     """Balances the two rounds of `smallest`; 1 if a single round is quicker."""
@@ -20,6 +24,11 @@ def smallest(scores: Array, k: int, block: int = 1) -> tuple[Array, Array]:
     """
 
     def top(values: Array) -> tuple[Array, Array]:
+        n = values.shape[1]
+        if not on_cpu() and _FAST_ON_A_GPU < k < n // 16:  # it would sort each row whole
+            padded = jnp.pad(values, ((0, 0), (0, -n % 8)), constant_values=jnp.inf)
+            values, place = smallest(padded, k, 8)
+            return values, jnp.minimum(place, n - 1)
         # Without the barrier XLA may merge a later slice into a full sort.
         largest, place = map(lax.optimization_barrier, lax.top_k(-values.astype(jnp.float32), k))
         return -largest, place

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
-from jkr._core.numerics import safe_divide, safe_sqrt
+from jkr._core.numerics import anywhere, safe_divide, safe_sqrt
 from jkr._engine.cpu import lapack
 
 
@@ -115,9 +115,21 @@ def _pseudoinverse(gram: Array, sizes: Array) -> Array:
         return safe_divide(1, jnp.where(gram > tolerance * sizes, gram, 0))
     scale = safe_divide(1, safe_sqrt(sizes), 1)[:, None]
     gram = scale * gram * scale.T
+    found = lapack(jnp.linalg.inv, gram)
+    # The inverse's norm bounds the least eigenvalue. Mostly that spares three more factorisations.
+    may_be_singular = anywhere(~(jnp.linalg.norm(found) * tolerance < 1))
+    return lax.cond(
+        may_be_singular,
+        lambda: _without_flat_directions(gram, scale, tolerance),
+        lambda: scale * _known_inverse(gram, found) * scale.T,
+    )
+
+
+def _without_flat_directions(gram: Array, scale: Array, tolerance: float) -> Array:
     values, vectors = lapack(jnp.linalg.eigh, gram)
     flat = values < tolerance
-    inverse = _inverse(gram + (vectors * flat) @ vectors.T)
+    filled = gram + (vectors * flat) @ vectors.T
+    inverse = _known_inverse(filled, lapack(jnp.linalg.inv, filled))
     # The flat directions sort first, so they lead the QR. Its own gradient would use TF32; one
     # Newton step toward an orthonormal basis has the same.
     basis, eye = jnp.where(flat, scale * (inverse @ vectors), vectors), jnp.eye(len(gram))
@@ -131,12 +143,13 @@ def _orthonormaliser(basis: Array) -> Array:
 
 
 @jax.custom_jvp
-def _inverse(matrix: Array) -> Array:
-    return lapack(jnp.linalg.inv, matrix)
+def _known_inverse(matrix: Array, inverse: Array) -> Array:
+    """`inverse`, with its derivative in `matrix`."""
+    return inverse
 
 
-_inverse.defjvps(
-    lambda change, z, _: -jnp.einsum("ij,jk,kl->il", z, change, z, precision="highest")
+_known_inverse.defjvps(
+    lambda change, z, *_: -jnp.einsum("ij,jk,kl->il", z, change, z, precision="highest"), None
 )
 
 

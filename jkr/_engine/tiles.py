@@ -12,8 +12,9 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jkr._core import devices
-from jkr._core.numerics import is_traced, unpermute
-from jkr._engine.backend import map_in_threads, tile_size, to_numpy
+from jkr._core.numerics import anywhere, is_traced, unpermute
+from jkr._engine.backend import tile_size
+from jkr._engine.stages import map_in_threads, to_numpy
 
 
 def rematerialized(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,10 +33,11 @@ def map_tiles(on_tile: Callable[[Any], Any], per_query: Any, size: int) -> Any:
 
     The backward pass computes each tile again instead of storing it.
     """
-    return devices.split(lambda share: _on_one_device(on_tile, share, size), per_query)
+    return devices.split(lambda share: on_one_device(on_tile, share, size), per_query)
 
 
-def _on_one_device(on_tile: Callable[[Any], Any], per_query: Any, size: int) -> Any:
+def on_one_device(on_tile: Callable[[Any], Any], per_query: Any, size: int) -> Any:
+    """`map_tiles`, with no share for the other devices of a mesh."""
     m = len(jax.tree.leaves(per_query)[0])
     if 0 < m <= size:
         return on_tile(per_query)
@@ -107,7 +109,7 @@ def where_needed(
     def on_tile(tile: tuple[Any, Array]) -> Any:
         shapes = jax.eval_shape(traced_once, tile[0])
         zeros = jax.tree.map(jnp.zeros_like, shapes)
-        return lax.cond(tile[1].any(), traced_once, lambda _: zeros, tile[0])
+        return lax.cond(anywhere(tile[1]), traced_once, lambda _: zeros, tile[0])
 
     whole_tiles = grown(order, len(order) + -len(order) % traced_tile)
     ordered = jax.tree.map(lambda leaf: leaf[whole_tiles], (per_query, needed))

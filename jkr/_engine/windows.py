@@ -77,7 +77,7 @@ def over_windows(
     spans += lax.stop_gradient(reach)[tiles].max(1)
     each = middles, spans, jax.tree.map(lambda leaf: leaf[tiles], tiled)
     results = lax.map(rematerialized(on_tile), each)
-    place = jnp.zeros(m, jnp.int32).at[tiles.ravel()].set(jnp.arange(tiles.size, dtype=jnp.int32))
+    place = jnp.zeros(m, jnp.int32).at[tiles.ravel()].max(jnp.arange(tiles.size, dtype=jnp.int32))
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[place], results)
 
 

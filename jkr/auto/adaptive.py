@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from jkr._core.compiling import pytree
 from jkr._core.numerics import Array, expand, namespace, safe_divide
-from jkr._engine.backend import stage
+from jkr._engine.stages import stage
 from jkr.auto import aggregation, neighborhoods
 from jkr.auto.aggregation import Aggregation, Answer, Window
 from jkr.auto.experts import Estimates, global_gp, local_gp, local_polynomial, onto_simplex
@@ -32,7 +32,6 @@ class Experts(NamedTuple):
     local_gp: local_gp.Hyperparameters | None
     global_gp: global_gp.GlobalGP | None
     cell_sums: Array | None
-    window_levels: Int[Array, " levels"]  # whose cells gather losses, as the sites do
     class_shares: Float[Array, " k"] | None  # about which one-hot y is centred
     min_bandwidth: Float[Array, ""]
     extent: Float[Array, ""]  # the bandwidth that stands for the overall mean
@@ -67,7 +66,6 @@ def fit(index: Index, rows: Rows, queries: Queries, known: Known) -> tuple[Adapt
         local_gp=hyperparameters,
         global_gp=gp,
         cell_sums=neighborhoods.cell_sums(index, rows, queries.nearest),
-        window_levels=_window_levels(index),
         class_shares=class_shares,
         min_bandwidth=min_bandwidth,
         extent=xp.maximum(extent, min_bandwidth),
@@ -77,9 +75,10 @@ def fit(index: Index, rows: Rows, queries: Queries, known: Known) -> tuple[Adapt
     estimates, around = over_tiles(_ask, (index, experts), queries, "judging the experts")
 
     homes, starts = queries.held_out.site[:, None], _table_starts(index)
+    levels = _window_levels(index)
     if queries.nearest.cells is not None:
-        homes = xp.hstack([homes, queries.nearest.cells[:, experts.window_levels, 0].clip(0)])
-    scales = xp.append(True, index.needed[: len(experts.window_levels)])
+        homes = xp.hstack([homes, queries.nearest.cells[:, levels, 0].clip(0)])
+    scales = xp.append(True, index.needed[: len(levels)])
     weighing, answer = aggregation.fit(
         estimates,
         around,
@@ -121,8 +120,9 @@ def _gather(
         cells = neighborhoods.of_cells(
             index, experts.cell_sums, points, nearest.cells, held_out.fold
         )
-        indices = xp.hstack([indices, cells.indices[:, experts.window_levels]])
-        distances = xp.hstack([distances, cells.distances[:, experts.window_levels]])
+        levels = _window_levels(index)
+        indices = xp.hstack([indices, cells.indices[:, levels]])
+        distances = xp.hstack([distances, cells.distances[:, levels]])
     around = aggregation.window(indices, distances)
     around = around._replace(indices=around.indices + _table_starts(index)[:-1, None])
 
@@ -177,7 +177,7 @@ def _allowed(index: Index, count: int) -> Array:
 
 
 def _window_levels(index: Index) -> Array:
-    """The finest levels whose cells hold several validation rows each."""
+    """The finest levels whose cells hold several validation rows each, and so gather losses."""
     first = (index.anchors > validation_rows(index.sites.y) // 4).sum(dtype=np.int32)
     return first + np.arange(min(len(index.capacities), aggregation.SCALES - 1), dtype=np.int32)
 

@@ -20,11 +20,12 @@ from jkr._core.numerics import (
     namespace,
     safe_divide,
     safe_sqrt,
-    segment_sum,
     stop_gradient,
     sum_last,
 )
-from jkr._engine.backend import hot, map_each, stage
+from jkr._engine.batching import map_each
+from jkr._engine.segments import segment_sum
+from jkr._engine.stages import hot, stage
 from jkr._engine.tiles import over_queries, weighted_rows, with_zero_rows
 from jkr.auto.experts import Estimates, global_gp
 from jkr.auto.prepare import Rows, validation_part

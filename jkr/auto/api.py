@@ -11,13 +11,14 @@ from jax.typing import ArrayLike
 
 from jkr._boundary import calling, padding
 from jkr._boundary.labels import encode
+from jkr._boundary.placing import where_the_data_lie
 from jkr._boundary.tables import Schema
 from jkr._core import devices
 from jkr._core.arrays import scalar
 from jkr._core.compiling import own_settings, refuse_gradients
 from jkr._core.times import in_seconds
-from jkr._engine.backend import to_numpy
 from jkr._engine.data import Data
+from jkr._engine.stages import to_numpy
 from jkr.auto import outputs, pipeline, reading
 from jkr.auto.model import Description, Model, Options, Settings
 from jkr.metrics import Linear, Metric, MetricLike, Scaled, as_metric, euclidean
@@ -27,6 +28,7 @@ METHODS = ("adaptive", "lepski", "vsm", "global")
 _SIZES = (63, 252, 504, 630, 756, 1008, 1512)  # of the padded rows; 64 would add a level
 
 
+@where_the_data_lie
 def fit(
     X: Any,
     y: ArrayLike,
@@ -75,6 +77,7 @@ def fit(
     return fit_rows(data, settings, description, progress=progress, callback=callback, mesh=mesh)
 
 
+@where_the_data_lie
 def fit_classifier(
     X: Any,
     labels: Any,
@@ -147,6 +150,7 @@ def fit_rows(
         (padding.rows(data, _SIZES, 4), reading.layout(schema), settings),
         mesh=devices.checked(mesh),
         progress=progress,
+        size=len(data.X),
         options=options,
         callback=callback,
     )

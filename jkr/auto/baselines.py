@@ -11,12 +11,13 @@ from jkr import _calibration, cross_validation, lepski
 from jkr._core.compiling import pytree
 from jkr._core.numerics import safe_divide
 from jkr._engine import estimates
-from jkr._engine.backend import fixed_tile, hot
+from jkr._engine.backend import fixed_tile
 from jkr._engine.data import Data
 from jkr._engine.distances import distances_to
 from jkr._engine.leave_out import LeftOut, own_labels, tuning_labels
 from jkr._engine.nearest import nearest
 from jkr._engine.solve import terms
+from jkr._engine.stages import hot
 from jkr._engine.tiles import over_queries
 from jkr.auto.aggregation import Answer
 from jkr.auto.neighborhoods import NEIGHBORS, Index, Queries

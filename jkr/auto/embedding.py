@@ -5,14 +5,15 @@ squared distance is about the distance in ranks, which is what trees see. A cate
 two values and the gaps of a column give a block of *indicators*. Each block has a variance of 1.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jkr._core.numerics import Array, namespace, safe_divide, safe_sqrt, segment_sum, take
+from jkr._core.numerics import Array, namespace, safe_divide, safe_sqrt, take
 from jkr._core.wild import mean_and_sd
-from jkr._engine.backend import stage
+from jkr._engine.segments import segment_sum
+from jkr._engine.stages import stage
 from jkr.metrics import Metric
 
 KINDS = SMOOTH, BINS, INDICATORS = range(3)
@@ -29,8 +30,8 @@ class Layout(NamedTuple):
 
 class Embedding(NamedTuple):
     metric: Metric | None  # a given one, whose own coordinates are the only block
-    binned: Int[Array, " b"]
-    edges: Float[Array, "b bins+1"]
+    binned: Int[Array, " b"] | None  # None for no column, since orbax stores no empty array
+    edges: Float[Array, "b bins+1"] | None
     centre: Float[Array, " F"]
     scale: Float[Array, " F"]
     columns: Int[Array, " F"]  # of the points, behind each coordinate
@@ -44,12 +45,16 @@ class Embedding(NamedTuple):
         return (_unscaled(self.metric, self.binned, self.edges, points) - self.centre) * self.scale
 
 
-def _unscaled(metric: Metric | None, binned: Array, edges: Array, points: Array) -> Array:
+def _unscaled(metric: Metric | None, binned: Any, edges: Any, points: Array) -> Array:
     if metric is not None:
         return metric.coordinates(points)
-    xp, inverse_widths = namespace(points, edges), safe_divide(1, edges[:, 1:] - edges[:, :-1])
+    xp = namespace(points, edges)
+    smooth = 4 * xp.arcsinh(points / 4)
+    if binned is None:
+        return smooth
+    inverse_widths = safe_divide(1, edges[:, 1:] - edges[:, :-1])
     bins = ((take(points.T, binned).T[..., None] - edges[:, :-1]) * inverse_widths).clip(0, 1)
-    return xp.hstack([4 * xp.arcsinh(points / 4), bins.reshape(len(points), inverse_widths.size)])
+    return xp.hstack([smooth, bins.reshape(len(points), inverse_widths.size)])
 
 
 @stage
@@ -58,7 +63,7 @@ def of_metric(metric: Metric, points: Array, present: Bool[Array, " n"]) -> Embe
     centre, sd = mean_and_sd(metric.coordinates(points[:_SAMPLE]), 1.0 * present[:_SAMPLE, None])
     size = sd.max() * safe_sqrt((safe_divide(sd, sd.max()) ** 2).sum())
     zeros, scale = xp.zeros(len(sd), np.int32), 0 * sd + safe_divide(1, size)
-    return Embedding(metric, zeros[:0], xp.zeros((0, 1)), centre, scale, zeros, zeros)
+    return Embedding(metric, None, None, centre, scale, zeros, zeros)
 
 
 @stage
@@ -87,7 +92,8 @@ def of_columns(layout: Layout, points: Float[Array, "n d"], present: Array) -> E
     variances = segment_sum((sd * steps) ** 2, blocks, len(KINDS) * d)[blocks]
     variances = xp.where(kinds == INDICATORS, xp.maximum(variances, _RAREST), variances)
     scale = safe_divide(steps, xp.sqrt(variances))
-    return Embedding(None, binned, edges, centre, scale, columns, blocks)
+    bins = (binned, edges) if len(binned) else (None, None)
+    return Embedding(None, *bins, centre, scale, columns, blocks)
 
 
 def _edges(values: Float[Array, "n b"], present: Array, count: int) -> Float[Array, "b edges"]:

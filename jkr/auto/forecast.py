@@ -20,8 +20,8 @@ from jkr._core.numerics import (
     safe_sqrt,
     take,
 )
-from jkr._engine.backend import stage
 from jkr._engine.distances import distances_to
+from jkr._engine.stages import stage
 from jkr._engine.tiles import over_queries, where_needed
 from jkr.auto import adaptive, edges, neighborhoods, prepare, slopes, uncertainty
 from jkr.auto.aggregation import Answer

@@ -2,9 +2,10 @@
 
 from jaxtyping import Float
 
-from jkr._core.numerics import Array, safe_divide, safe_sqrt, segment_sum
+from jkr._core.numerics import Array, safe_divide, safe_sqrt
 from jkr._core.wild import column_moments
 from jkr._engine.data import Data
+from jkr._engine.segments import segment_sum
 from jkr.auto.adaptive import Adaptive
 from jkr.auto.baselines import Baseline
 from jkr.auto.embedding import Layout

@@ -10,17 +10,10 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jkr._core.numerics import (
-    Array,
-    namespace,
-    safe_argmin,
-    safe_divide,
-    safe_sqrt,
-    scan,
-    segment_sum,
-)
+from jkr._core.numerics import Array, namespace, safe_argmin, safe_divide, safe_sqrt, scan
 from jkr._engine import copies
-from jkr._engine.backend import map_each
+from jkr._engine.batching import map_each
+from jkr._engine.segments import segment_sum
 from jkr.auto.aggregation import Answer
 from jkr.auto.prepare import Rows
 

@@ -21,11 +21,14 @@ from jkr._core.numerics import (
     cond,
     is_traced,
     namespace,
+    rarely,
     safe_argmin,
     safe_divide,
 )
-from jkr._engine.backend import hot, map_each, repeat, tile_size
+from jkr._engine.backend import tile_size
+from jkr._engine.batching import map_each
 from jkr._engine.distances import offsets_to
+from jkr._engine.stages import hot, repeat
 from jkr._engine.tiles import grown, map_tiles, padded_size, with_zero_columns
 from jkr.auto import axes
 from jkr.auto.experts import global_gp, local_gp
@@ -121,7 +124,7 @@ def learn(
     pruning_step = steps * 7 // 9
 
     def one_step(step: Any, state: _State) -> _State:
-        state = cond(
+        state = rarely(
             step == pruning_step, lambda: _pruned(problem, rows, state, start), lambda: state
         )
         batches = minibatches(step, _UPDATES * _BATCH, present, seed)

@@ -11,8 +11,8 @@ from jaxtyping import Float, Int
 from jkr._boundary.tables import Schema
 from jkr._core.compiling import pytree, static
 from jkr._core.numerics import namespace
-from jkr._engine.backend import to_numpy
 from jkr._engine.data import Data
+from jkr._engine.stages import to_numpy
 from jkr.auto.adaptive import Adaptive
 from jkr.auto.aggregation import Answer
 from jkr.auto.baselines import Baseline

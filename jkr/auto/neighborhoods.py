@@ -13,12 +13,15 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jkr._core.compiling import pytree, static
-from jkr._core.numerics import Array, namespace, safe_divide, segment_sum, take
-from jkr._engine import backend
-from jkr._engine.backend import fixed_tile, map_each, stage, tile_size
+from jkr._core.numerics import Array, namespace, safe_divide, take
+from jkr._engine import stages
+from jkr._engine.backend import fixed_tile, tile_size
+from jkr._engine.batching import map_each
 from jkr._engine.distances import distances_to, offsets_to
 from jkr._engine.leave_out import LeftOut
-from jkr._engine.nearest import search
+from jkr._engine.nearest import search, search_prefixes
+from jkr._engine.segments import segment_sum
+from jkr._engine.stages import stage
 from jkr._engine.tiles import over_queries
 from jkr.auto import axes
 from jkr.auto.prepare import (
@@ -49,9 +52,17 @@ class Index:
     metric: Metric
     axes: Float[Array, "d p"] | None  # the offsets' principal axes; None without offsets
     validated: Bool[Array, " v"] | None  # whether a site has a validation row; None if all do
-    anchors: Int[Array, " levels"]  # how many, fine to coarse
-    needed: Bool[Array, " levels"]  # whether the level before leaves anything out of reach
+    counts: Int[Array, " 1+levels"]  # of the sites, and then of the anchors, fine to coarse
     capacities: tuple[int, ...] = static()  # the most anchors that each level could have
+
+    @property
+    def anchors(self) -> Int[Array, " levels"]:
+        return self.counts[1:]
+
+    @property
+    def needed(self) -> Bool[Array, " levels"]:
+        """Whether the level before leaves anything out of reach."""
+        return self.counts[:-1] >= NEIGHBORS
 
     @property
     def starts(self) -> np.ndarray:
@@ -104,8 +115,7 @@ def build(sites: Sites, metric: Metric, rows: Rows, *, coarsen: bool) -> Index:
         metric=metric,
         axes=_principal_axes(sites, metric) if metric.has_offsets else None,
         validated=None if len(validated) == n else validated,
-        anchors=xp.stack(anchors)[1:],
-        needed=xp.stack(anchors)[:-1] >= NEIGHBORS,
+        counts=xp.stack(anchors),
         capacities=tuple(capacities[1:]),
     )
 
@@ -143,7 +153,7 @@ def over_tiles(function: Callable[..., T], shared: Any, queries: Any, what: str 
     sites, m = shared[0].sites, len(jax.tree.leaves(queries)[0])
     d, k = sites.points[0].size, sites.y.shape[1]
     floats = 4096 + NEIGHBORS * (d + k) + (d > 1) * 2 * NEIGHBORS**2
-    tile = _TILE if m < backend.COMPILED_FROM else fixed_tile(2 * _TILE)
+    tile = _TILE if m < stages.COMPILED_FROM else fixed_tile(2 * _TILE)
     tile = tile if d + k <= 256 else 64 if d + k <= 4096 else 4
     return over_queries(
         function,
@@ -151,7 +161,7 @@ def over_tiles(function: Callable[..., T], shared: Any, queries: Any, what: str 
         queries,
         tile=tile,
         traced_tile=tile_size(floats),
-        numpy_below=backend.COMPILED_FROM,
+        numpy_below=stages.COMPILED_FROM,
         what=what,
     )
 
@@ -169,13 +179,8 @@ def nearest_sites(
 
 
 def _nearest_cells(index: Index, queries: Array, k: int) -> Int[Array, "m levels k"]:
-    points = index.sites.points[: index.capacities[0]]
-
-    def on_level(anchors: Array) -> Array:
-        present = np.arange(len(points)) < anchors
-        return search(points, present, index.metric, queries, k, exact=False)
-
-    return map_each(on_level, index.anchors).swapaxes(0, 1)
+    points = index.sites.points
+    return search_prefixes(points, index.anchors, index.capacities, index.metric, queries, k)
 
 
 def cell_sums(index: Index, rows: Rows, nearest: Nearest) -> Float[Array, "cells folds v"] | None:

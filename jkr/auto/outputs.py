@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jkr._core.numerics import Array, is_traced, namespace
+from jkr._engine.batching import map_each
 from jkr._engine.data import Data
 from jkr.auto.model import Options
 from jkr.metrics import Linear, Metric, Scaled
@@ -41,7 +42,7 @@ def each(function: Callable[[Any], T], blocks: Sequence[Any]) -> tuple[T, ...]:
     """`map`. Traced blocks share one loop, so that the program does not grow with their number."""
     if len(blocks) == 1 or not is_traced(*jax.tree.leaves(blocks)):
         return tuple(map(function, blocks))
-    results = jax.lax.map(function, jax.tree.map(lambda *leaves: jnp.stack(leaves), *blocks))
+    results = map_each(function, jax.tree.map(lambda *leaves: jnp.stack(leaves), *blocks))
     return tuple(jax.tree.map(operator.itemgetter(i), results) for i in range(len(blocks)))
 
 

@@ -10,8 +10,8 @@ from jaxtyping import Float
 from jkr import _dependence as dependence
 from jkr._core.numerics import Array, cond, namespace, scan, take, unpermute
 from jkr._engine import copies, leave_out
-from jkr._engine.backend import to_numpy
 from jkr._engine.data import Data
+from jkr._engine.stages import to_numpy
 from jkr.auto import (
     adaptive,
     baselines,

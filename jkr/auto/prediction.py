@@ -12,12 +12,15 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jkr._boundary import calling, inputs, precision
+from jkr._boundary.padding import Batch, grown
+from jkr._boundary.placing import where_the_data_lie
 from jkr._core import devices
 from jkr._core.arrays import positive, require, scalar, to_float
 from jkr._core.compiling import own_settings
-from jkr._core.numerics import is_traced, namespace, segment_sum
+from jkr._core.numerics import is_traced, namespace
 from jkr._engine import tree
-from jkr._engine.backend import to_numpy
+from jkr._engine.segments import segment_sum
+from jkr._engine.stages import to_numpy
 from jkr.auto import forecast, outputs, reading
 from jkr.auto.forecast import Asked
 from jkr.auto.model import Fitted, Model, Prediction, Slope
@@ -27,6 +30,7 @@ _ONE_BY_ONE = 32
 _MOST_SLOPES = 4096  # columns. A stencil holds five times their square
 
 
+@where_the_data_lie
 def predict(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Prediction:
     """The prediction at `(*batch, *point)` queries, or at a table with the columns of X.
 
@@ -37,6 +41,7 @@ def predict(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Predicti
     return _run(_predictions, model, *reading.queries(_checked(model), queries), mesh=mesh)
 
 
+@where_the_data_lie
 def predict_quantiles(
     model: Model,
     queries: Any,
@@ -75,9 +80,10 @@ def predict_quantiles(
     asked, batch = reading.queries(model, queries)
     if weights is not None:
         weights = _relative_weights(model, weights, batch)
-    return _run(_quantiles, model, asked, batch, levels, weights, mesh=mesh)
+    return _run(_quantiles, model, asked, batch, levels, per_query=(weights,), mesh=mesh)
 
 
+@where_the_data_lie
 def predict_interval(
     model: Model,
     queries: Any,
@@ -99,6 +105,7 @@ def predict_interval(
     return calling.on_device(tuple(namespace(both).moveaxis(both, axis, 0)))
 
 
+@where_the_data_lie
 def predict_slope(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Slope:
     """The gradient of the regression function, with its standard error.
 
@@ -132,6 +139,7 @@ def predict_slope(model: Model, queries: Any, *, mesh: Mesh | None = None) -> Sl
     return calling.on_device(Slope(mean, stderr, found.status))
 
 
+@where_the_data_lie
 def loo_predict(model: Model, *, mesh: Mesh | None = None) -> Prediction:
     """A `Prediction` at each row of X, made without that row, its copies or its group.
 
@@ -181,6 +189,7 @@ def predict_or_raise(model: Model, queries: Any) -> Prediction:
     return prediction
 
 
+@where_the_data_lie
 def feature_importance(model: Model) -> Array:
     """Shares of 1, one for each column of X: how much the model relies on it.
 
@@ -260,7 +269,8 @@ def _run(
     model: Model,
     asked: Asked,
     batch: tuple[int, ...],
-    *arrays: Any,
+    *shared: Any,
+    per_query: tuple[Any, ...] = (),
     mesh: Mesh | None = None,
     fuses: bool = True,
 ) -> Any:
@@ -268,10 +278,17 @@ def _run(
     m, mesh = len(asked.points), devices.checked(mesh)
     if m == 0:
         asked = forecast.plain(to_numpy(model.fitted[0].ends.X)[:1])
-    arrays = (model.fitted, asked, *arrays)
+    arrays = (model.fitted, asked, *shared, *per_query)
     static: dict[str, Any] = {"job": job, "batch": batch, "output": model.description.output}
     if m == 1 and mesh is None and fuses:
         return calling.run_fused(_shaped, arrays, **static)
+    is_large = m > 0 and calling.is_for_an_accelerator(max(m, len(model.rows.X)))
+    if is_large and not is_traced(*jax.tree.leaves(arrays)):
+        padded = Batch(asked.points, batch).padded()
+        size = len(padded.points)
+        asked, per_query = jax.tree.map(lambda each: grown(each, size), (asked, per_query))
+        arrays, static["batch"] = (model.fitted, asked, *shared, *per_query), (size,)
+        return padded.restored(calling.run_fused(_shaped, arrays, mesh=mesh, **static))
     with tree.kept_with(model):
         return calling.on_device(calling.run(_shaped, arrays, mesh=mesh, **static))
 
@@ -299,7 +316,8 @@ def _predictions(blocks: Blocks, asked: Asked, *, k: int) -> Prediction:
 
 def _held_out(blocks: Blocks, asked: Asked, *, k: int) -> Prediction:
     def without_each_row(fitted: Fitted) -> Prediction:
-        return forecast.predict(fitted, asked._replace(rows=fitted.places[: len(asked.points)]))
+        m = len(asked.points)
+        return forecast.predict(fitted, asked._replace(rows=grown(fitted.places[:m], m)))
 
     return outputs.joined(outputs.each(without_each_row, blocks), k)
 

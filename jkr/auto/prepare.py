@@ -8,11 +8,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jkr._boundary import precision
-from jkr._core.numerics import Array, cummax, namespace, safe_divide, segment_sum, take
+from jkr._core.numerics import Array, cummax, namespace, safe_divide, take
 from jkr._core.wild import GAP, inliers, mean_and_sd
 from jkr._engine import copies, leave_out, strays
-from jkr._engine.backend import stage
 from jkr._engine.data import Data
+from jkr._engine.segments import segment_sum
+from jkr._engine.stages import stage
 from jkr.auto import gaps
 
 T = TypeVar("T")

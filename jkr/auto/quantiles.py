@@ -12,7 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jkr._core.numerics import Array, cummax, namespace, safe_divide, segment_sum, sum_last
+from jkr._core.numerics import Array, cummax, namespace, safe_divide, sum_last
+from jkr._engine.segments import segment_sum
 from jkr.auto import pools
 from jkr.auto.aggregation import Window, window
 from jkr.auto.neighborhoods import Nearest

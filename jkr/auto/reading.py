@@ -17,8 +17,8 @@ from jkr._boundary.tables import Column, Schema
 from jkr._core.arrays import column_names, numeric
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import Array, finite_rows, is_traced, namespace
-from jkr._engine.backend import to_numpy
 from jkr._engine.data import Data
+from jkr._engine.stages import to_numpy
 from jkr.auto import outputs
 from jkr.auto.embedding import Layout
 from jkr.auto.forecast import Asked

@@ -40,10 +40,10 @@ from jkr.auto.model import Description, Fitted, Model, Options, Settings
 from jkr.metrics import Metric, MetricLike
 
 FORMAT = 2
-ESTIMATOR = 3  # raise it with any change to what `fit` finds; older files are then fitted again
+ESTIMATOR = 4  # raise it with any change to what `fit` finds; older files are then fitted again
 
 _ROWS = (*PER_ROW, "origin", "level")
-_PARTS = {
+PARTS = {
     each.__name__: each
     for each in (
         *(Fitted, Data, gaps.Gaps, prepare.Scaling, prepare.Target, prepare.Sites),
@@ -130,7 +130,7 @@ def _pack(model: Model, objects: list[Any] | None) -> dict[str, Any]:
     """`objects`, if given, takes what has no form in a file. Its first is the user's metric."""
     if is_traced(*jax.tree.leaves(model)):
         raise TypeError("model is traced; return it from jit or vmap, and store it then")
-    given, (options, schema, output, labels) = model.rows.metric, model.description
+    given = model.rows.metric
     arrays = {name: getattr(model.rows, name) for name in _ROWS} | model.settings._asdict()
     arrays |= {
         f"metric {i}": leaf
@@ -138,11 +138,8 @@ def _pack(model: Model, objects: list[Any] | None) -> dict[str, Any]:
     }
     header = {
         "format": FORMAT,
-        "options": options._asdict(),
         "metric": _name_of(given),
-        "schema": literals.written(dataclasses.astuple(schema), objects),
-        "output": output,
-        "labels": literals.written(labels, objects),
+        **written_description(model.description, objects),
         "estimator": ESTIMATOR,
         "fitted": _written((model.metric, model.fitted, model.stand_ins), arrays),
     }
@@ -150,11 +147,24 @@ def _pack(model: Model, objects: list[Any] | None) -> dict[str, Any]:
     return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
 
 
-def _unpack(header: dict[str, Any], arrays: dict[str, Any], objects: list[Any]) -> Model:
+def written_description(description: Description, objects: list[Any] | None) -> dict[str, Any]:
+    return {
+        "options": description.options._asdict(),
+        "schema": literals.written(dataclasses.astuple(description.schema), objects),
+        "output": description.output,
+        "labels": literals.written(description.labels, objects),
+    }
+
+
+def read_description(header: dict[str, Any], objects: list[Any]) -> Description:
     names, columns, *rest = literals.read(header["schema"], objects)
     schema = Schema(names, columns and tuple(Column(*each) for each in columns), *rest)
     labels = literals.read(header["labels"], objects)
-    description = Description(Options(**header["options"]), schema, tuple(header["output"]), labels)
+    return Description(Options(**header["options"]), schema, tuple(header["output"]), labels)
+
+
+def _unpack(header: dict[str, Any], arrays: dict[str, Any], objects: list[Any]) -> Model:
+    description = read_description(header, objects)
     parameters = [arrays[name] for name in ("metric 0", "metric 1") if name in arrays]
     given = metrics.rebuilt(header["metric"], parameters, objects[0])
     stored = {name: arrays.get(name) for name in _ROWS}
@@ -191,7 +201,7 @@ def _written(part: Any, arrays: dict[str, Any]) -> Any:
         return {"array": name}
     if isinstance(part, kernels.Kernel) or (isinstance(part, Metric) and not _name_of(part)):
         return {"given": isinstance(part, Metric)}  # a rule's kernel is the box
-    if type(part) in _PARTS.values():
+    if type(part) in PARTS.values():
         fields = part._asdict() if hasattr(part, "_asdict") else vars(part)
         return {
             "part": type(part).__name__,
@@ -207,7 +217,7 @@ def _read(node: Any, arrays: dict[str, Any], given: Metric) -> Any:
         case {"given": is_metric}:
             return given if is_metric else kernels.box
         case {"part": name, "fields": fields}:
-            return _PARTS[name](**{k: _read(v, arrays, given) for k, v in fields.items()})
+            return PARTS[name](**{k: _read(v, arrays, given) for k, v in fields.items()})
         case list():
             return tuple(_read(each, arrays, given) for each in node)
     return node

@@ -9,17 +9,10 @@ from jax import lax
 from jaxtyping import Float, Int
 
 from jkr import _dependence as dependence
-from jkr._core.numerics import (
-    Array,
-    namespace,
-    safe_argmin,
-    safe_divide,
-    safe_sqrt,
-    segment_sum,
-    sum_last,
-    take,
-)
-from jkr._engine.backend import hot, stage
+from jkr._core.numerics import Array, namespace, safe_argmin, safe_divide, safe_sqrt, sum_last, take
+from jkr._engine.batching import map_each
+from jkr._engine.segments import segment_sum
+from jkr._engine.stages import hot, stage
 from jkr._engine.tiles import with_zero_rows
 from jkr.auto import pools, quantiles
 from jkr.auto.aggregation import Answer, window
@@ -287,4 +280,4 @@ def _least_log_loss(probabilities: Array, truth: Array, weights: Array) -> Array
     trials = jnp.stack(
         jnp.meshgrid(_POWERS.astype(truth.dtype), _FLOORS.astype(truth.dtype)), -1
     ).reshape(-1, 2)
-    return trials[jnp.argmin(lax.map(log_loss, trials))]
+    return trials[jnp.argmin(map_each(log_loss, trials))]

@@ -10,13 +10,14 @@ from jaxtyping import Bool, Float, Int
 
 from jkr._boundary import inputs, padding
 from jkr._boundary.answering import Found, answer
+from jkr._boundary.placing import where_the_data_lie
 from jkr._core.arrays import count, numeric, positive, require, scalar, to_float
-from jkr._core.compiling import compiled
 from jkr._core.numerics import namespace, safe_divide, safe_sqrt
 from jkr._core.wild import column_moments
 from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut, own_labels
 from jkr._engine.nearest import nearest
+from jkr._engine.programs import program
 from jkr._engine.tiles import map_queries
 from jkr.metrics import Scaled, euclidean
 
@@ -41,6 +42,7 @@ class Params(NamedTuple):
     log_r: Array
 
 
+@where_the_data_lie
 def init(X: ArrayLike, *, r: ArrayLike = 0.6, weights: ArrayLike | None = None) -> Params:
     """The starting point: wₖ = 1/sd of column k, without wild cells. A constant column is ignored.
 
@@ -51,6 +53,7 @@ def init(X: ArrayLike, *, r: ArrayLike = 0.6, weights: ArrayLike | None = None) 
     return _init(padding.rows(inputs.rows(X, weights=weights)), scalar(r, "r"))
 
 
+@where_the_data_lie
 def neighbors(
     params: Params,
     X: ArrayLike,
@@ -71,6 +74,7 @@ def neighbors(
     return padding.edited(lambda a: a[: len(data.X)], _neighbors(params, padding.rows(data), k=k))
 
 
+@where_the_data_lie
 def loss(
     params: Params,
     X: ArrayLike,
@@ -117,6 +121,7 @@ def loss(
     return _loss(params, data, padding.grown(lists, len(data.X)), anchor, stabilizer)
 
 
+@where_the_data_lie
 def predict(
     params: Params,
     X: ArrayLike,
@@ -249,19 +254,19 @@ def checked_params(params: Params, data: Data, name: str = "params") -> Params:
     return Params(log_weights, log_r)
 
 
-@compiled
+@program
 def _init(data: Data, r: Array) -> Params:
     data = data.cleaned()
     return data.checked(starting_params(data, r))
 
 
-@compiled
+@program
 def _neighbors(params: Params, data: Data, *, k: int) -> Array:
     data = in_metric_of(params, data.cleaned())
     return jnp.where(data.valid, own_neighbors(data, k), -1)
 
 
-@compiled
+@program
 def _loss(
     params: Params, data: Data, lists: Array, anchor: Array | None, stabilizer: Array
 ) -> Array:

@@ -7,17 +7,20 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jkr._boundary import inputs, padding
+from jkr._boundary.placing import where_the_data_lie
 from jkr._core.arrays import count, scalar
-from jkr._core.compiling import compiled
-from jkr._core.numerics import is_traced
+from jkr._core.checks import expect
+from jkr._core.numerics import is_traced, unpermute
 from jkr._engine.data import Data
 from jkr._engine.leave_out import shuffled
+from jkr._engine.programs import program
 from jkr.vsm import model
 from jkr.vsm.model import Params
 
 _REMAINING = 0.6  # of a row's neighbours, which must still be there for it to go
 
 
+@where_the_data_lie
 def thin(
     params: Params,
     X: ArrayLike,
@@ -54,14 +57,16 @@ def thin(
     )
     k, confidence = count(num_neighbors, "num_neighbors"), scalar(confidence, "confidence")
     keep, classes = _thin(model.checked_params(params, data), padding.rows(data), confidence, k=k)
-    if not is_traced(classes) and not classes:
+    if is_traced(classes):
+        expect(lambda: classes)
+    elif not classes:
         raise ValueError(
             "targets must be class probabilities, in rows that sum to 1: thin is for classifiers"
         )
     return padding.edited(lambda each: each[: len(data.X)], keep)
 
 
-@compiled
+@program
 def _thin(params: Params, data: Data, confidence: Array, *, k: int) -> tuple[Array, Array]:
     present, data = data.weights != 0, model.in_metric_of(params, data.cleaned())
     y = data.y + data.level
@@ -74,8 +79,14 @@ def _thin(params: Params, data: Data, confidence: Array, *, k: int) -> tuple[Arr
     agrees = (lists >= 0) & (label[lists] == label[:, None]) & (own_share[lists] >= confidence)
     spare = agrees.all(1) & classes & data.valid
 
-    def visit(keep: Array, row: Array) -> tuple[Array, None]:
-        goes = spare[row] & (keep[lists[row]].sum() >= _REMAINING * k)
-        return keep.at[row].set(present[row] & ~goes), None
+    # All rows decide at once, each on what the rows before it last decided. Once nothing changes,
+    # that is the outcome of visiting them in turn; in a shuffled order it takes a few dozen rounds.
+    turn = unpermute(jnp.arange(len(y)), shuffled(data.weights))
+    is_earlier = turn[lists] < turn[:, None]
 
-    return lax.scan(visit, present, shuffled(data.weights))[0], classes
+    def decide(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        remaining = (state[0][lists] | ~is_earlier).sum(1)
+        return present & ~(spare & (remaining >= _REMAINING * k)), state[0]
+
+    start = decide((present, present))
+    return lax.while_loop(lambda state: (state[0] != state[1]).any(), decide, start)[0], classes

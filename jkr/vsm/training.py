@@ -11,15 +11,17 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jkr._boundary import inputs, padding
+from jkr._boundary.placing import where_the_data_lie
 from jkr._core import devices
 from jkr._core.arrays import count, scalar
-from jkr._core.compiling import compiled, refuse_gradients
+from jkr._core.compiling import refuse_gradients
 from jkr._core.numerics import safe_divide
 from jkr._core.wild import inliers, mean_and_sd
 from jkr._engine import strays
 from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut, in_shuffled_order, tuning_labels
 from jkr._engine.nearest import search
+from jkr._engine.programs import program
 from jkr.metrics import Scaled
 from jkr.vsm import model
 from jkr.vsm.model import Params
@@ -42,6 +44,7 @@ _WATCHED = 2048  # rows whose loss picks the best step, and stops the loop
 _PATIENCE, _TOLERANCE = 5, 1e-3  # steps that may pass without so large a relative gain
 
 
+@where_the_data_lie
 def fit(
     X: ArrayLike,
     targets: ArrayLike,
@@ -104,7 +107,7 @@ def fit(
     )
 
 
-@compiled
+@program
 def fit_rows(
     data: Data,
     start: Params | None,

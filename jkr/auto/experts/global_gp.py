@@ -18,12 +18,13 @@ from jkr._core.numerics import (
     only,
     safe_divide,
     safe_sqrt,
-    segment_sum,
     stop_gradient,
     take,
     whitening,
 )
-from jkr._engine.backend import map_each, tile_size
+from jkr._engine.backend import tile_size
+from jkr._engine.batching import map_each
+from jkr._engine.segments import segment_sum
 from jkr._engine.tiles import over_queries
 from jkr.auto import embedding
 from jkr.auto.embedding import Embedding, Layout

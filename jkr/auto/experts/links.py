@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from jkr._core.numerics import Array, namespace, safe_argmin, safe_divide
 from jkr._core.wild import mean_and_sd
-from jkr._engine.backend import map_each
+from jkr._engine.batching import map_each
 
 _CURVATURES = np.array([0, 1 / 3, 1, 3, 10, -1 / 3, -1, -3, -10])  # per standard deviation
 _SHARES = np.linspace(1, 0, 5)

@@ -11,8 +11,9 @@ from jaxtyping import Float
 
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import Array, safe_divide, safe_sqrt
-from jkr._engine.backend import fixed_tile, hot, tile_size, to_numpy
+from jkr._engine.backend import fixed_tile, on_cpu, tile_size
 from jkr._engine.cpu import lapack
+from jkr._engine.stages import hot, to_numpy
 from jkr._engine.tiles import over_queries, with_zero_columns
 from jkr.auto.experts import Estimates
 from jkr.auto.neighborhoods import Neighborhood
@@ -89,16 +90,18 @@ def _solve(matrix: Array, vector: Array) -> Array:
 def _pairwise(points: Array) -> tuple[Array, Array]:
     """L1 and squared L2 distances among the columns of `points`, `(d, J)`."""
 
-    # Several columns at a time, in a real loop: fused with all around it, this does not vectorise.
-    d, J = points.shape
-    passes = max(2, -(-d // 12))
-    chunks = jnp.pad(points, ((0, -d % passes), (0, 0))).reshape(passes, -1, J)
-
     def add(sums: tuple[Array, Array], chunk: Array) -> tuple[tuple[Array, Array], None]:
         gaps = [column[:, None] - column for column in chunk]
         return (sum(map(jnp.abs, gaps), sums[0]), sum(map(jnp.square, gaps), sums[1])), None
 
-    return lax.scan(add, (jnp.zeros((J, J)), jnp.zeros((J, J))), chunks)[0]
+    d, J = points.shape
+    zeros = jnp.zeros((J, J)), jnp.zeros((J, J))
+    if not on_cpu():
+        return add(zeros, points)[0]
+    # Several columns at a time, in a real loop: fused with all around it, this does not vectorise.
+    passes = max(2, -(-d // 12))
+    chunks = jnp.pad(points, ((0, -d % passes), (0, 0))).reshape(passes, -1, J)
+    return lax.scan(add, zeros, chunks)[0]
 
 
 @_pairwise.defjvp

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jkr._core.numerics import Array, namespace, safe_divide, scan
-from jkr._engine.backend import stage
 from jkr._engine.cpu import monomials
+from jkr._engine.stages import stage
 from jkr.auto.experts import Estimates
 from jkr.auto.neighborhoods import Neighborhood
 

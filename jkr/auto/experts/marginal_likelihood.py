@@ -19,12 +19,13 @@ from jkr._core.numerics import (
     namespace,
     safe_argmin,
     safe_divide,
-    segment_sum,
     take,
     whitening,
 )
-from jkr._engine.backend import map_each, repeat
+from jkr._engine.batching import map_each
 from jkr._engine.copies import mix
+from jkr._engine.segments import segment_sum
+from jkr._engine.stages import repeat
 from jkr.auto.embedding import BINS, KINDS
 
 _SMALL_TABLE = 1008  # sites
