@@ -12,6 +12,7 @@ from benchmarks import report
 # name: whether it reads the benchmark data folder
 SUITES = {
     "speed": False,
+    "accelerator": False,
     "memory": False,
     "calls": False,
     "first_calls": False,
@@ -33,13 +34,15 @@ SUITES = {
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all but accelerator"
+    )
     parser.add_argument("--shared", type=Path, help="the folder that holds problems.py and data/")
     parser.add_argument("--repeats", type=int, default=5, help="warm calls to time")
     parser.add_argument("--match", default="", help="a pattern that picks rows of the calls suite")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that it runs")
     options = parser.parse_args()
-    suites = options.suites or list(SUITES)
+    suites = options.suites or [name for name in SUITES if name != "accelerator"]
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
     for name in suites:

@@ -42,13 +42,13 @@ def run(options):
     _cross_validation(100 if options.smoke else 2_000, options.repeats)
 
 
-def _draw(n, m, d):
+def draw(n, m, d):
     rng = np.random.default_rng(0)
     X, queries = np.split(rng.normal(size=(n + m, d)), [n])
     return X, np.sin(2 * X[:, 0]) + 0.3 * rng.normal(size=n), queries
 
 
-def _bandwidth(squared, neighbors=100):
+def bandwidth_for(squared, neighbors=100):
     """The h at which the median query has this many effective neighbours, (ΣK)² / ΣK²."""
 
     def excess(h):
@@ -59,10 +59,10 @@ def _bandwidth(squared, neighbors=100):
 
 
 def _race(n, m, d, repeats):
-    X, y, queries = _draw(n, m, d)
+    X, y, queries = draw(n, m, d)
     squared = cdist(queries[:256], X, "sqeuclidean")
     squared -= squared.min(1, keepdims=True)
-    h = _bandwidth(squared)
+    h = bandwidth_for(squared)
     K = np.exp(-squared / (2 * h**2))
     exact = K @ y / K.sum(1)
 
@@ -96,7 +96,7 @@ def _ratio(timings, ours, theirs):
 
 
 def _cross_validation(n, repeats):
-    X, y, _ = _draw(n, 0, 1)
+    X, y, _ = draw(n, 0, 1)
     jobs = {"cv_bandwidth": lambda: jkr.cv_bandwidth(X, y)}
     try:
         from statsmodels.nonparametric.kernel_regression import KernelReg

@@ -29,6 +29,7 @@ def test_tuned_for_names_a_backend():
         jkr.tuned_for("gpu")
 
 
+@pytest.mark.portable
 def test_the_platform_picks_the_backend_unless_one_is_chosen(quick_compiles):
     X, y, queries, _ = sample()
 
@@ -178,6 +179,7 @@ def test_nested_vmaps_of_estimates_have_one_budget(accelerator, quick_compiles):
     assert _planned_bytes(estimates, (8, 8, N, 3), (8, 8, N)) < 3e9
 
 
+@pytest.mark.portable
 def test_vmap_in_parts_gives_each_member_its_own_answer(rng, accelerator, quick_compiles):
     X, y = rng.normal(size=(37, 1100, 2)), rng.normal(size=(37, 1100))
 

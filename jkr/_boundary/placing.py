@@ -29,7 +29,8 @@ def where_the_data_lie(function: F) -> F:
     """Decorates a public function."""
     names = list(inspect.signature(function).parameters)
     data = _DATA if "X" in names else ("queries", "weights")
-    programs = functools.lru_cache(10)(functools.partial(_program, function))  # see `calling`
+    kept = 10 if {"method", "model"} & set(names) else 128  # `calling` says why so few of `fit`'s
+    programs = functools.lru_cache(kept)(functools.partial(_program, function))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

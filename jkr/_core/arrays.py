@@ -26,7 +26,8 @@ def numeric(value: Any, name: str) -> Any:
         array = jnp.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be rectangular; pad ragged rows at weight 0") from error
-    refuse_symbolic(array.shape, name)
+    if is_traced(array):
+        refuse_symbolic(array.shape, name)
     if array.dtype == object:
         array = _from_objects(array, value, name)
     if array.dtype.kind == "f" or jnp.issubdtype(array.dtype, jnp.floating):  # as is bfloat16

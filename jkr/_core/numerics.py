@@ -23,7 +23,10 @@ _IS_TRACER: dict[type, bool] = {}
 
 
 def is_traced(*arrays: Any) -> bool:
-    return any(map(_is_tracer, arrays))
+    try:
+        return any(map(_IS_TRACER.__getitem__, map(type, arrays)))
+    except KeyError:
+        return any(map(_is_tracer, arrays))
 
 
 def _is_tracer(value: Any) -> bool:

@@ -4,6 +4,7 @@ There are two backends. A CPU's works in small tiles, with loops, scatters and a
 An accelerator's takes few, wide steps, and adds in a fixed order.
 """
 
+import functools
 from contextlib import AbstractContextManager
 
 import jax
@@ -56,7 +57,12 @@ def is_the_host(device: jax.Device) -> bool:
 
 
 def has_only_the_host() -> bool:
-    return jax.default_backend() == "cpu" and jax.device_count() == 1 and on_cpu()
+    return _has_one_cpu() and _chosen.value != "accelerator"
+
+
+@functools.cache
+def _has_one_cpu() -> bool:
+    return [device.platform for device in jax.devices()] == ["cpu"]
 
 
 def or_x64() -> str:
