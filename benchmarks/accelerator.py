@@ -26,7 +26,7 @@ def run(options):
     def rows():
         for d in dimensions:
             yield from _races(n, m, d, options.repeats)
-        ours, _ = memory.in_fresh_process(_warm_fit, *fit_shape)
+        (ours,) = _warm_fit(*fit_shape)
         with mock.patch.dict(os.environ, JAX_PLATFORMS="cpu"):
             on_cpu, _ = memory.in_fresh_process(_warm_fit, *fit_shape)
         yield ["`fit`, {:,} × {}".format(*fit_shape), ours, "its CPU", on_cpu, on_cpu / ours]

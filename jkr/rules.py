@@ -1,5 +1,6 @@
 """Three sets of constants for Kpotufe and Garg's procedure. `calibrated` is the one to use."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -14,6 +15,7 @@ from jkr import _calibration
 from jkr._boundary import inputs, padding
 from jkr._boundary.placing import where_the_data_lie
 from jkr._core.arrays import count, require, scalar
+from jkr._core.checks import in_own_program
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import is_traced
 from jkr._engine import strays
@@ -77,7 +79,7 @@ def theory(
         if value is not None:
             constants[name] = scalar(value, name, or_zero=True)
     require(constants["delta"] < 1 / math.e, constants["delta"], "delta", "must be below 1/e")
-    with jax.ensure_compile_time_eval():
+    with contextlib.nullcontext() if in_own_program() else jax.ensure_compile_time_eval():
         sound = _has_edge(kernel)
     require(sound, kernel.name, "kernel", "must have K(1) > 0 and K = 0 beyond 1, as box does")
     # Traced weights hide n. The extra bandwidths that padding adds are never admissible.

@@ -92,8 +92,8 @@ def of_columns(layout: Layout, points: Float[Array, "n d"], present: Array) -> E
     variances = segment_sum((sd * steps) ** 2, blocks, len(KINDS) * d)[blocks]
     variances = xp.where(kinds == INDICATORS, xp.maximum(variances, _RAREST), variances)
     scale = safe_divide(steps, xp.sqrt(variances))
-    bins = (binned, edges) if len(binned) else (None, None)
-    return Embedding(None, *bins, centre, scale, columns, blocks)
+    found = Embedding(None, binned, edges, centre, scale, columns, blocks)
+    return found if len(binned) else found._replace(binned=None, edges=None)
 
 
 def _edges(values: Float[Array, "n b"], present: Array, count: int) -> Float[Array, "b edges"]:
