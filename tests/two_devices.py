@@ -85,6 +85,8 @@ seconds = np.arange(60, dtype=np.int32) + 1_700_000_000
 found = jkr.kernel_estimate(*there(seconds, y, seconds), h=2.0)
 assert_there(found)
 assert_close(found, jkr.kernel_estimate(seconds, y, seconds, h=2.0))
+on_seconds = jax.device_put(jkr.fit(seconds, y), second)
+assert_close(jkr.predict(on_seconds, *there(seconds)), jkr.predict(on_seconds, seconds))
 
 on_first = jax.device_put((X, y, queries), first)
 with jax.transfer_guard("disallow"):

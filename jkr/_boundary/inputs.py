@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jkr._boundary import columns, tables
@@ -99,6 +100,8 @@ def about_the_origin(data: Data, queries: Any) -> Any:
     if is_exact(queries) and not is_traced(data.origin):
         return to_float(_less(queries, np.asarray(data.origin)))
     head, tail = data.origin if is_traced(data.origin) else np.asarray(data.origin)
+    if queries.dtype.kind != "f":
+        expect(lambda: _keeps_digits(queries))
     with own_settings():
         return to_float(queries) - head - tail
 
@@ -188,13 +191,18 @@ def is_exact(array: Any) -> bool:
     return not is_traced(array) and array.dtype != np.float32
 
 
+def _keeps_digits(array: Any) -> Any:
+    """False at an integer that a float would round. The host takes off an origin first."""
+    floats = to_float(array)
+    return array.dtype.kind == "f" or abs(floats) < 2 / np.finfo(floats.dtype).eps
+
+
 def _floats(array: Any, weights: Any, name: str, names: Any, centre: bool) -> tuple[Any, Any]:
     """Checks the rows of non-zero weight; returns them as floats, and the origin taken off."""
     origin = to_float(np.zeros((2, *array.shape[1:])))
     if is_traced(array):
         floats = to_float(array)
-        most = np.inf if array.dtype.kind == "f" else 2 / np.finfo(floats.dtype).eps
-        expect(lambda: (abs(floats) < most) | expand(weights == 0, floats))
+        expect(lambda: (jnp.isfinite(floats) & _keeps_digits(array)) | expand(weights == 0, floats))
         return floats, origin
     if centre and is_exact(array):
         # With traced weights nobody knows yet which rows are padding.

@@ -77,7 +77,9 @@ def _working_on(device: jax.Device) -> contextlib.AbstractContextManager[Any]:
 
 
 def _is_guarded() -> bool:
-    return jax.config.jax_transfer_guard_host_to_device not in (None, "allow")  # type: ignore[attr-defined]
+    config: Any = jax.config
+    guards = config.jax_transfer_guard_host_to_device, config.jax_transfer_guard_device_to_host
+    return not {None, "allow"}.issuperset(guards)
 
 
 def _transfers_allowed(allowed: bool) -> contextlib.AbstractContextManager[Any]:

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jkr._engine.backend import on_cpu
 
-_FAST_ON_A_GPU = 16  # the largest k for which `top_k` is
+_FAST_ON_A_GPU = 16  # the largest k for which its `top_k` does not sort
 
 
 def block_size(n: int, k: int) -> int:
@@ -25,7 +25,7 @@ def smallest(scores: Array, k: int, block: int = 1) -> tuple[Array, Array]:
 
     def top(values: Array) -> tuple[Array, Array]:
         n = values.shape[1]
-        if not on_cpu() and _FAST_ON_A_GPU < k < n // 16:  # it would sort each row whole
+        if not on_cpu() and _FAST_ON_A_GPU < k < n // 16:
             padded = jnp.pad(values, ((0, 0), (0, -n % 8)), constant_values=jnp.inf)
             values, place = smallest(padded, k, 8)
             return values, jnp.minimum(place, n - 1)
