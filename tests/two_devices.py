@@ -10,10 +10,10 @@ from support import assert_close, sample
 
 import jkr
 
-first, second = jax.devices()
+first, second = jax.devices()[0], jax.devices()[-1]
 CONCRETE = type(jax.device_put(0))
 X, y, queries, weights = (each.astype(np.float32) for each in sample())
-y = y[:, 0]
+y, x, grid = y[:, 0], X[:, 0], queries[:, 0]
 
 
 def there(*arrays):
@@ -50,46 +50,59 @@ def check(function, *arrays, tolerance=1e-4, **options):
     return found
 
 
-check(jkr.kernel_estimate, X, y, queries, h=0.5)
-check(jkr.local_fit, X, y, queries, h=np.full(5, 0.5), metric=jkr.metrics.scaled([1, 2]))
-check(jkr.kernel_path, X, y, queries, bandwidths=[0.3, 1.0], kernel=jkr.kernels.box)
-check(jkr.nearest_neighbors, X, queries, num_neighbors=3)
-check(jkr.rules.theory, X, y, d0=2)
-check(jkr.select_bandwidth, X, y, queries, jkr.rules.plug_in(X, y))
-check(jkr.vsm.predict, jkr.vsm.init(X), X, y, queries)
+def smoothing():
+    check(jkr.kernel_estimate, X, y, queries, h=0.5)
+    check(jkr.local_fit, X, y, queries, h=np.full(5, 0.5), metric=jkr.metrics.scaled([1, 2]))
+    check(jkr.kernel_path, X, y, queries, bandwidths=[0.3, 1.0], kernel=jkr.kernels.box)
+    check(jkr.nearest_neighbors, X, queries, num_neighbors=3)
+    check(jkr.rules.theory, X, y, d0=2)
+    check(jkr.select_bandwidth, X, y, queries, jkr.rules.plug_in(X, y))
+    check(jkr.vsm.predict, jkr.vsm.init(X), X, y, queries)
 
-x, grid = X[:, 0], queries[:, 0]
-on_host, placed = jkr.fit(x, y), there(x, y, grid)
-with fetching_at_most(1):
-    model = jkr.fit(*placed[:2])
-with fetching_at_most(0):
-    found = jkr.predict(model, placed[2])
-assert_there((model, found))
-assert_close(found.mean, jkr.predict(on_host, grid).mean, 1e-2)
-assert_there(jkr.predict(model, grid))
 
-# What a check finds on the device, the host names or mends.
-bad = np.where(np.arange(len(y)) == 7, np.nan, y).astype(np.float32)
-with jax.transfer_guard("disallow"):
-    with pytest.raises(ValueError, match=r"y must be finite.*row 7"):
-        jkr.kernel_estimate(*there(X, bad, queries), h=0.5)
-    with pytest.raises(ValueError, match="h must be finite and positive"):
-        jkr.kernel_estimate(*there(X, y, queries), h=-1.0)
-    with pytest.raises(ValueError, match="lost its precision"):
-        jkr.kernel_estimate(*there(X + 1e8, y, queries + 1e8), h=0.5)
-    with_a_gap = jkr.fit(*there(x, bad))
-assert_there(with_a_gap)
-assert_close(jkr.predict(with_a_gap, grid), jkr.predict(jkr.fit(x, bad), grid))
+def fitting():
+    on_host, placed = jkr.fit(x, y), there(x, y, grid)
+    with fetching_at_most(1):
+        model = jkr.fit(*placed[:2])
+    with fetching_at_most(0):
+        found = jkr.predict(model, placed[2])
+    assert_there((model, found))
+    assert_close(found.mean, jkr.predict(on_host, grid).mean, 1e-2)
+    assert_there(jkr.predict(model, grid))
 
-seconds = np.arange(60, dtype=np.int32) + 1_700_000_000
-found = jkr.kernel_estimate(*there(seconds, y, seconds), h=2.0)
-assert_there(found)
-assert_close(found, jkr.kernel_estimate(seconds, y, seconds, h=2.0))
-on_seconds = jax.device_put(jkr.fit(seconds, y), second)
-assert_close(jkr.predict(on_seconds, *there(seconds)), jkr.predict(on_seconds, seconds))
 
-on_first = jax.device_put((X, y, queries), first)
-with jax.transfer_guard("disallow"):
-    assert jkr.kernel_estimate(*on_first, h=0.5).devices() == {first}
-with jax.default_device(second):
-    assert_there(jkr.kernel_estimate(X, y, queries, h=0.5))
+def what_a_check_finds_the_host_names_or_mends():
+    bad = np.where(np.arange(len(y)) == 7, np.nan, y).astype(np.float32)
+    with jax.transfer_guard("disallow"):
+        with pytest.raises(ValueError, match=r"y must be finite.*row 7"):
+            jkr.kernel_estimate(*there(X, bad, queries), h=0.5)
+        with pytest.raises(ValueError, match="h must be finite and positive"):
+            jkr.kernel_estimate(*there(X, y, queries), h=-1.0)
+        with pytest.raises(ValueError, match="lost its precision"):
+            jkr.kernel_estimate(*there(X + 1e8, y, queries + 1e8), h=0.5)
+        with_a_gap = jkr.fit(*there(x, bad))
+    assert_there(with_a_gap)
+    assert_close(jkr.predict(with_a_gap, grid), jkr.predict(jkr.fit(x, bad), grid))
+
+    seconds = np.arange(60, dtype=np.int32) + 1_700_000_000
+    found = jkr.kernel_estimate(*there(seconds, y, seconds), h=2.0)
+    assert_there(found)
+    assert_close(found, jkr.kernel_estimate(seconds, y, seconds, h=2.0))
+    on_seconds = jax.device_put(jkr.fit(seconds, y), second)
+    assert_close(jkr.predict(on_seconds, *there(seconds)), jkr.predict(on_seconds, seconds))
+
+
+def the_first_device_and_the_default():
+    on_first = jax.device_put((X, y, queries), first)
+    with jax.transfer_guard("disallow"):
+        assert jkr.kernel_estimate(*on_first, h=0.5).devices() == {first}
+    with jax.default_device(second):
+        assert_there(jkr.kernel_estimate(X, y, queries, h=0.5))
+
+
+if __name__ == "__main__":
+    assert first != second
+    smoothing()
+    fitting()
+    what_a_check_finds_the_host_names_or_mends()
+    the_first_device_and_the_default()
