@@ -138,7 +138,6 @@ def _keops(X, y, queries, h):
 
 
 def _keops_nearest(X, queries):
-    _tensors()
     squares = _lazy_squares(X, queries)
     return lambda: squares.Kmin(NEIGHBORS, dim=1).sqrt().cpu()
 

@@ -1,13 +1,13 @@
 """The accelerator's backend, on whatever device there is: its answers, its steps and its memory."""
 
 import jax
-import jax.numpy as jnp
 import jaxprs
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 from support import assert_close, sample
 from test_fit import GRID, curve, table
+from test_memory import footprint
 
 import jkr
 from jkr._core.compiling import own_settings
@@ -164,19 +164,13 @@ def test_a_million_rows_meet_few_pairs_even_if_every_branch_is_taken():
     assert 1e10 < jaxprs.scores_ranked(jaxpr, LONGEST_WHILE) <= 1e11
 
 
-def _planned_bytes(function, *shapes):
-    arguments = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
-    plan = jax.jit(function).lower(*arguments).compile().memory_analysis()
-    return plan.temp_size_in_bytes + plan.argument_size_in_bytes + plan.output_size_in_bytes
-
-
 def test_a_vmap_of_fits_has_one_budget(accelerator, quick_compiles):
-    assert _planned_bytes(jax.vmap(jkr.fit), (64, 2000, 3), (64, 2000)) < 3e9
+    assert footprint(jax.vmap(jkr.fit), (64, 2000, 3), (64, 2000)) < 3e9
 
 
 def test_nested_vmaps_of_estimates_have_one_budget(accelerator, quick_compiles):
     estimates = jax.vmap(jax.vmap(lambda X, y: jkr.kernel_estimate(X, y, X, 1.0)))
-    assert _planned_bytes(estimates, (8, 8, N, 3), (8, 8, N)) < 3e9
+    assert footprint(estimates, (8, 8, N, 3), (8, 8, N)) < 3e9
 
 
 @pytest.mark.portable

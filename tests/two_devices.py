@@ -40,14 +40,13 @@ def assert_there(results):
     assert all(leaf.devices() == {second} for leaf in jax.tree.leaves(results))
 
 
-def check(function, *arrays, tolerance=1e-4, **options):
+def check(function, *arrays, **options):
     placed = there(*arrays)
     with fetching_at_most(1):
         found = function(*placed, **options)
     assert_there(found)
     expected = function(*arrays, **options)
-    assert_close(tuple(jax.tree.leaves(found)), tuple(jax.tree.leaves(expected)), tolerance)
-    return found
+    assert_close(tuple(jax.tree.leaves(found)), tuple(jax.tree.leaves(expected)))
 
 
 def smoothing():
