@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import Mesh
 
-from jkr._core.numerics import is_traced
+from jkr._core.numerics import is_traced, is_under_jit
 from jkr._engine import backend
-from jkr._engine import stages as staging
 from jkr._engine.programs import program
+from jkr._engine.stages import COMPILED_FROM, from_python, to_numpy
 
 T = TypeVar("T")
 
@@ -27,18 +27,17 @@ def run(
     """`stages(*arrays, **static)`. From a plain call the results are in NumPy."""
     if is_for_an_accelerator(size) and not progress:
         return run_fused(stages, arrays, mesh=mesh, **static)
-    # Inside a user's `jit`, even a constant comes back traced.
-    if mesh is not None or is_traced(*jax.tree.leaves(arrays), jax.device_put(0)):
+    if mesh is not None or is_traced(*jax.tree.leaves(arrays)) or is_under_jit():
         if progress:
             raise ValueError("progress=True needs a plain call, with no mesh; use callback=")
         return run_fused(stages, arrays, mesh=mesh, **static)
-    with staging.from_python(bool(progress)):
-        return stages(*staging.to_numpy(arrays), **static)
+    with from_python(bool(progress)):
+        return stages(*to_numpy(arrays), **static)
 
 
 def is_for_an_accelerator(size: int) -> bool:
     """Whether a plain call on so many rows or queries is one program, with no trips to the host."""
-    return size >= staging.COMPILED_FROM and not backend.on_cpu()
+    return size >= COMPILED_FROM and not backend.on_cpu()
 
 
 def run_fused(

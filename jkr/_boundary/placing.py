@@ -16,7 +16,7 @@ import numpy as np
 
 from jkr._core import checks
 from jkr._core.compiling import own_settings
-from jkr._core.numerics import is_traced
+from jkr._core.numerics import is_traced, is_under_jit
 from jkr._engine import backend
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -36,10 +36,8 @@ def where_the_data_lie(function: F) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         if backend.has_only_the_host() and not _is_guarded():
             return function(*args, **kwargs)
-        given, (leaves, structure) = (
-            dict(zip(names, args)) | kwargs,
-            jax.tree.flatten((args, kwargs)),
-        )
+        given = dict(zip(names, args)) | kwargs
+        leaves, structure = jax.tree.flatten((args, kwargs))
         array = None if given.get("mesh") is not None else _deciding_array(leaves)
         if array is None:
             return function(*args, **kwargs)
@@ -63,7 +61,7 @@ def where_the_data_lie(function: F) -> F:
 def _deciding_array(leaves: list[Any]) -> Any:
     """The first that is committed to a device, as in JAX; None under `jit`, or across devices."""
     arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-    if not arrays or is_traced(*arrays) or is_traced(jax.device_put(0)):
+    if not arrays or is_traced(*arrays) or is_under_jit():
         return None
     if any(each.sharding.num_devices > 1 for each in arrays):
         return None

@@ -29,6 +29,11 @@ def is_traced(*arrays: Any) -> bool:
         return any(map(_is_tracer, arrays))
 
 
+def is_under_jit() -> bool:
+    """Inside a user's `jit`, even a constant comes back traced."""
+    return is_traced(jax.device_put(0))
+
+
 def _is_tracer(value: Any) -> bool:
     """JAX promises no name for its tracers, but one has no devices. Asking is slow, so ask once."""
     if type(value) not in _IS_TRACER:

@@ -50,22 +50,11 @@ def program(function: Callable[..., T], in_turn: bool = False) -> Callable[..., 
 
 def _on_any_device(function: Function, in_turn: bool, *arrays: Any) -> Any:
     home = backend.name()
-    at_home = _tuned(jax.jit(function), home)
-    if is_traced(*jax.make_jaxpr(at_home)(*arrays).consts):
-        return at_home(*arrays)  # a user's kernel or metric closes over tracers, which no rule sees
-
-    def mappable(name: str) -> Function:
-        version = at_home if name == home else _tuned(jax.jit(function), name)
-        return version if name == "cpu" and not in_turn else _within_budget(version, name)
-
-    versions = {name: mappable(name) for name in backend.BACKENDS}
-    for name in versions.keys() - {home}:
-        versions[name] = _deferred(versions[name], like=versions[home])
-    by_platform = functools.partial(
-        lax.platform_dependent, cpu=versions["cpu"], default=versions["accelerator"]
-    )
-    primal = versions[home] if backend.is_chosen() else by_platform
-    return _with_derivative_of(at_home, primal)(*arrays)
+    names = [home] if backend.is_chosen() else backend.BACKENDS
+    versions = {name: _tuned(jax.jit(function), name) for name in names}
+    if is_traced(*jax.make_jaxpr(versions[home])(*arrays).consts):
+        return versions[home](*arrays)  # a kernel or metric closes over tracers, which no rule sees
+    return _with_derivative_of(versions[home], _mappable(versions, home, in_turn))(*arrays)
 
 
 def _tuned(function: Function, name: str) -> Function:
@@ -79,26 +68,30 @@ def _tuned(function: Function, name: str) -> Function:
     return call
 
 
-def _within_budget(function: Function, name: str) -> Function:
-    """Makes `vmap` mean `map_each`."""
-    mapped = jax.custom_batching.custom_vmap(lambda *arrays: function(*arrays))
+def _mappable(versions: dict[str, Function], home: str, in_turn: bool) -> Function:
+    """The version for the platform. Under `vmap`, each backend maps its own in its own way."""
+    call = jax.custom_batching.custom_vmap(lambda *arrays: _by_platform(versions, home, *arrays))
+    axes = devices.axes.value
 
-    def over_members(batched: Any, *arrays: Any) -> Any:
-        return map_each(*_of_some(function, arrays, jax.tree.leaves(batched)))
+    @call.def_vmap
+    def batch(_size: int, batched: Any, *arrays: Any) -> tuple[Any, Any]:
+        def mapped(name: str) -> Function:
+            over_members = functools.partial(_over_members, versions[name], batched, in_turn)
+            return _tuned(jax.jit(over_members), name)
 
-    in_settings = _tuned(lambda job: job(), name)
-
-    @mapped.def_vmap
-    def batch(size: int, batched: Any, *arrays: Any) -> tuple[Any, Any]:
-        refuse_symbolic((size,), "the axis of vmap")
-
-        def members(*arrays: Any) -> Any:
-            return in_settings(functools.partial(over_members, batched, *arrays))
-
-        results = in_settings(lambda: _within_budget(members, name)(*arrays))
+        with devices.axes(axes):
+            results = _mappable({name: mapped(name) for name in versions}, home, in_turn)(*arrays)
         return results, jax.tree.map(lambda _: True, results)
 
-    return mapped
+    return call
+
+
+def _over_members(function: Function, batched: Any, in_turn: bool, *arrays: Any) -> Any:
+    of, members = _of_some(function, arrays, jax.tree.leaves(batched))
+    if backend.on_cpu() and not in_turn:
+        return jax.vmap(of)(members)
+    refuse_symbolic(jax.tree.leaves(members)[0].shape[:1], "the axis of vmap")
+    return map_each(of, members)
 
 
 _DEFERRED = Primitive("jkr_deferred")
@@ -109,27 +102,24 @@ mlir.register_lowering(
 )
 
 
-def _deferred(function: Function, like: Function) -> Function:
-    """`function`, traced only if it is lowered. Its results have the shapes of those of `like`."""
+def _by_platform(versions: dict[str, Function], home: str, *arrays: Any) -> Any:
+    """The version that is not `home`'s is traced only if it is lowered."""
+    if len(versions) == 1:
+        return versions[home](*arrays)
+    (other,) = versions.keys() - {home}
+    jaxpr, shapes = jax.make_jaxpr(versions[home], return_shape=True)(*arrays)
+    structure = jax.tree.structure(arrays)
 
-    @jax.custom_batching.custom_vmap
-    def call(*arrays: Any) -> Any:
-        jaxpr, shapes = jax.make_jaxpr(like, return_shape=True)(*arrays)
-        leaves, structure = jax.tree.flatten(arrays)
+    def flat(*leaves: Any) -> list[Any]:
+        return jax.tree.leaves(versions[other](*structure.unflatten(leaves)))
 
-        def flat(*leaves: Any) -> list[Any]:
-            return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
-
+    def deferred(*arrays: Any) -> Any:
+        leaves = jax.tree.leaves(arrays)
         results = _DEFERRED.bind(*leaves, function=flat, results=tuple(jaxpr.out_avals))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    @call.def_vmap
-    def batch(_size: int, batched: Any, *arrays: Any) -> tuple[Any, Any]:
-        axes = jax.tree.map(lambda each: 0 if each else None, tuple(batched))
-        results = _deferred(jax.vmap(function, axes), jax.vmap(like, axes))(*arrays)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return call
+    both = versions | {other: deferred}
+    return lax.platform_dependent(*arrays, cpu=both["cpu"], default=both["accelerator"])
 
 
 def _with_derivative_of(plain: Function, function: Function) -> Function:
