@@ -3,11 +3,12 @@
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jkr import _dependence, cross_validation, lepski
-from jkr._core.numerics import safe_divide, safe_sqrt
-from jkr._engine import estimates, strays
+from jkr._core.numerics import safe_divide, safe_sqrt, unpermute
+from jkr._engine import ranges, sites, strays
 from jkr._engine.batching import map_each
 from jkr._engine.data import Data
 from jkr._engine.pairs import View, over_pairs
@@ -27,7 +28,7 @@ _STANDARD_ERRORS = 1.0  # by which adapting must win, since it is the best of ma
 def calibrate(
     data: Data, kernel: Kernel = box, *, degree: int = 0, knots: int = KNOTS, inclusive: bool = True
 ) -> Rule:
-    data = strays.for_tuning(data)
+    data = sites.in_order(strays.for_tuning(data))
     rows = cross_validation.held_out_rows(data, _HELD_OUT)
     grid = jnp.geomspace(*cross_validation.scales(data, kernel), knots)
     # Neighbours differ by the part of the noise that they do not share, and a mean has more.
@@ -46,7 +47,7 @@ def calibrate(
         degree=degree,
         inclusive=inclusive,
     )
-    means, _, masses = estimates.path(data, rows.X, grid, kernel, degree, rows.left_out)
+    means, _, masses = rows.path(data, grid, kernel, degree)
     means, counts = means.swapaxes(0, 1), data.as_counts(kernel, masses).T
     size = safe_divide(1, safe_sqrt(data.average((data.y - data.average(data.y)) ** 2)))
     errors = (((means - rows.y) * size) ** 2).sum(2)
@@ -101,6 +102,8 @@ def _errors_by_cap(
 
 def _noise_variances(data: Data, rows: HeldOutRows) -> Array:
     """`(k,)`: half the mean squared difference from the nearest row that is not left out."""
+    if ranges.pays(data, len(rows.X)):
+        return rows.risk(_squares_on_a_line(data, rows).T / 2)
 
     def on_query(data: Data, view: View, y: Array) -> Array:
         distances = jnp.where(view.usable, view.distances.plain, jnp.inf)  # type: ignore[arg-type]
@@ -112,3 +115,22 @@ def _noise_variances(data: Data, rows: HeldOutRows) -> Array:
         / 2
     )
     return rows.risk(halves.T)
+
+
+def _squares_on_a_line(data: Data, rows: HeldOutRows) -> Array:
+    """The same squares in one column, where the nearest rows are at a row's site or the next."""
+    line, values = sites.sites_of(sites.present_x(data)), sites.counted(data)
+    sums = line.sums(values)
+    weights, means = sums[:, :1], safe_divide(sums[:, 1:-1], sums[:, :1])
+    deviations = data.y - means[unpermute(line.runs, line.order)]
+    scatters = line.sums(data.weights[:, None] * deviations**2)
+
+    here = jnp.searchsorted(line.x, rows.X[:, 0])
+    rest = sites.less(sums[here], sites.left_out_sums(values, rows.left_out))[:, 0]
+    three = here[:, None] + np.arange(-1, 2, dtype=np.int32)
+    usable = weights[three, 0].at[:, 1].set(rest)  # a row's copies add nothing to the squares
+    gaps = jnp.where(usable > 0, abs(line.x[three] - rows.X), jnp.inf)
+    nearest = gaps == gaps.min(1, keepdims=True)
+    squares = scatters[three] + weights[three] * (means[three] - rows.y[:, None]) ** 2
+    total = jnp.where(nearest[..., None], squares, 0).sum(1)
+    return safe_divide(total, (nearest * usable).sum(1, keepdims=True))

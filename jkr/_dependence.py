@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float
 
 from jkr._core.numerics import Array, namespace, safe_divide, sum_last, take
 from jkr._engine.data import Data
+from jkr._engine.sites import ascending
 
 _WIDTH, _MOST_WINDOWS = 24, 512
 _STRIDES = (1, 3, 5, 11, 23)  # windows of every s-th row see ρˢ, and so resolve a high ρ
@@ -47,7 +48,7 @@ def correlation(data: Data, present: Bool[Array, " n"]) -> Float[Array, ""]:
     xp = namespace(data.y)
     if data.X.shape[1:] != (1,) or not data.metric.monotone or data.groups is not None:
         return xp.zeros((), data.y.dtype)
-    order = xp.argsort(xp.where(present, data.X[:, 0], np.inf))
+    order = ascending(xp.where(present, data.X[:, 0], np.inf))
     y = safe_divide(data.y, xp.where(present[:, None], abs(data.y), 0).max())
     series = take(data.X[:, 0], order), take(y, order), present.sum()
     (short,), (main, *sparse) = _read(*series, _WIDTH // 2, (1,)), _read(*series, _WIDTH, _STRIDES)

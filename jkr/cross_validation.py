@@ -11,7 +11,7 @@ from jkr import _dependence as dependence
 from jkr._boundary import inputs, padding, precision
 from jkr._boundary.placing import where_the_data_lie
 from jkr._core.numerics import safe_divide
-from jkr._engine import estimates, leave_out, strays
+from jkr._engine import estimates, leave_out, sites, strays
 from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut
 from jkr._engine.pairs import View, over_pairs
@@ -30,6 +30,10 @@ class HeldOutRows(NamedTuple):
     weights: Array  # 0 for a row that has no other to learn from
     left_out: LeftOut
     correlation: Array  # of the noise from one row of a series to the next
+
+    def path(self, data: Data, grid: Array, kernel: Kernel, degree: int) -> estimates.Path:
+        tolerance = estimates.FOR_TUNING
+        return estimates.path(data, self.X, grid, kernel, degree, self.left_out, tolerance)
 
     def risk(self, errors: Array) -> Array:
         """The weighted mean over the last axis; inf for a candidate that failed."""
@@ -85,13 +89,13 @@ def cv_bandwidth(
 def _cv_bandwidth(
     data: Data, grid: Array | None, kernel: Kernel, *, degree: int
 ) -> tuple[Array, Array]:
-    data = strays.for_tuning(data)
+    data = sites.in_order(strays.for_tuning(data))
     rows = held_out_rows(data, len(data.X))
     if grid is None:
         h, _ = search(data, rows, kernel, degree)
     else:
         safe = jnp.where(grid > 0, grid, 1)
-        found = estimates.path(data, rows.X, safe, kernel, degree, rows.left_out)
+        found = rows.path(data, safe, kernel, degree)
         h = _widest_best(
             grid, _risks(data, rows, found.mean, optimism(data, rows, kernel, degree, found.mass))
         )
@@ -106,7 +110,7 @@ def held_out_rows(data: Data, most: int) -> HeldOutRows:
     index = slice(None) if most >= len(data.X) else leave_out.shuffled(data.weights)[:most]
     weights = data.weights * leave_out.has_others(labels, data.weights)
     return HeldOutRows(
-        data.X[index],
+        data.X if most >= len(data.X) else data.X[index],
         data.y[index],
         weights[index],
         LeftOut(labels, labels.T[index]),
@@ -154,7 +158,7 @@ def search(
         zoom = best[0] * jnp.exp(step * around / jnp.where(i == 2, 1, _PER_PASS // 2 + 1))
         grid = jnp.where(i < 2, jnp.exp(low + step * (2 * place + i)), zoom)
         grid = jnp.maximum(grid, narrowest)
-        found = estimates.path(data, rows.X, grid, kernel, degree, rows.left_out)
+        found = rows.path(data, grid, kernel, degree)
         fits = [found.constant, found.mean] if or_constant else [found.mean]
         factors = optimism(data, rows, kernel, degree, found.mass)
         risks = jnp.stack([_risks(data, rows, each, factors) for each in fits], 1)
@@ -175,7 +179,7 @@ def optimism(data: Data, rows: HeldOutRows, kernel: Kernel, degree: int, masses:
 
 def _risks(data: Data, rows: HeldOutRows, means: Array, factors: Array) -> Array:
     size = safe_divide(1, jnp.abs(data.y).max(initial=0))  # or tiny squares would underflow
-    return rows.risk(((((means - rows.y[:, None]) * size) ** 2).sum(2) * factors).T)
+    return rows.risk((((means.swapaxes(0, 1) - rows.y) * size) ** 2).sum(2) * factors.T)
 
 
 def _widest_best(grid: Array, risks: Array) -> Array:

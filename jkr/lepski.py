@@ -5,7 +5,6 @@ Widen the bandwidth while the intervals Dₕ = fₕ(x) ± √(2σ̂ₕ) have a p
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -184,25 +183,18 @@ def qualifying(rule: Rule, f: Array, sigma_hat: Array, admissible: Array) -> Boo
     return admissible & lax.scan(widen, line, (f, jnp.where(admissible, sigma_hat, jnp.inf)))[1]
 
 
-def _bounds(
-    data: Data, points: Array, rule: Rule, masses: Array | None = None
-) -> tuple[Array, Array]:
-    """σ̂ₕ and Ĥₓ at each point. `masses` are those of the rule's kernel, if they are at hand."""
-    kernel, rows = (
-        rule.kernel if rule.smooth_counts else box,
-        dataclasses.replace(data, y=data.y[:, :0]),
-    )
+def _counts(data: Data, points: Array, rule: Rule, radii: set[float]) -> dict[float, Array]:
+    """N(radius·h) at each point and bandwidth."""
+    kernel = rule.kernel if rule.smooth_counts else box
+    rows = dataclasses.replace(data, y=data.y[:, :0])
+    paths = {r: estimates.path(rows, points, r * rule.bandwidths, kernel, 0) for r in sorted(radii)}
+    return {radius: data.as_counts(kernel, path.mass) for radius, path in paths.items()}
 
-    @functools.cache
-    def counts(radius: float) -> Array:
-        if radius == 1 and masses is not None and (rule.smooth_counts or rule.kernel.is_box):
-            return data.as_counts(kernel, masses)
-        return data.as_counts(
-            kernel, estimates.path(rows, points, radius * rule.bandwidths, kernel, 0).mass
-        )
 
-    admissible = jax.vmap(_admissible, (None, 0))(rule, counts(rule.count_radius))
-    return _sigma_hat(rule, counts(rule.variance_radius)), admissible
+def _bounds(rule: Rule, counts: dict[float, Array]) -> tuple[Array, Array]:
+    """σ̂ₕ and Ĥₓ at each point."""
+    admissible = jax.vmap(_admissible, (None, 0))(rule, counts[rule.count_radius])
+    return _sigma_hat(rule, counts[rule.variance_radius]), admissible
 
 
 def _prepare(
@@ -221,7 +213,8 @@ def _unless_bad(rule: Rule, h: Array) -> Array:
 
 
 def _sigma_hat_and_admissible(data: Data, points: Array, rule: Rule) -> Found:
-    (variance, admissible), grid = _bounds(data, points, rule), rule.bandwidths
+    counts = _counts(data, points, rule, {rule.count_radius, rule.variance_radius})
+    (variance, admissible), grid = _bounds(rule, counts), rule.bandwidths
     results = variance, admissible & ~jnp.isnan(variance)
     # A grid may reach below the spacing of floats; only a grid that is mostly there is refused.
     return Found(results, _unless_bad(rule, grid), jnp.isinf(variance), grid[len(grid) // 2])
@@ -238,16 +231,22 @@ class Choice(NamedTuple):
 
 
 def choose(data: Data, points: Array, rule: Rule, left_out: LeftOut | None = None) -> Choice:
-    means, _, masses = estimates.path(
-        data, points, rule.bandwidths, rule.kernel, rule.degree, left_out
-    )
-    variances, admissible = _bounds(data, points, rule, masses)
+    # The path's own masses give N(h), if the rule counts by its kernel.
+    at_hand = {1.0} if rule.smooth_counts or rule.kernel.is_box else set()
+    others = _counts(data, points, rule, {rule.count_radius, rule.variance_radius} - at_hand)
+    per_mass = data.as_counts(rule.kernel, jnp.ones(()))
 
-    chosen = jax.vmap(_h_hat, (None, 0, 0, 0))(
-        rule, *lax.stop_gradient((means, variances)), admissible
+    def on_tile(path: estimates.Path, others: dict[float, Array]) -> Choice:
+        variances, admissible = _bounds(rule, {1.0: path.mass * per_mass} | others)
+        chosen = jax.vmap(_h_hat, (None, 0, 0, 0))(
+            rule, *lax.stop_gradient((path.mean, variances)), admissible
+        )
+        at, h = (jnp.arange(len(chosen)), chosen), rule.bandwidths[chosen]
+        return Choice(path.mean[at], h, variances[at], path.mass[at], admissible.any(1))
+
+    return estimates.over_paths(
+        on_tile, data, points, rule.bandwidths, rule.kernel, rule.degree, left_out, others
     )
-    at = (jnp.arange(len(chosen)), chosen)
-    return Choice(means[at], rule.bandwidths[chosen], variances[at], masses[at], admissible.any(1))
 
 
 def _select(data: Data, points: Array, rule: Rule) -> Found:

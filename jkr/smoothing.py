@@ -9,13 +9,14 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jkr._boundary import inputs, padding
-from jkr._boundary.answering import Found, answer
+from jkr._boundary.answering import Found, answer, first_try
 from jkr._boundary.padding import Batch
 from jkr._boundary.placing import where_the_data_lie
 from jkr._core.numerics import stop_gradient
 from jkr._engine import balls, estimates
 from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut, own_labels
+from jkr._engine.local_fits import MAX_FLOATS
 from jkr.kernels import Kernel, KernelLike, as_kernel, gaussian
 from jkr.metrics import MetricLike, euclidean
 from jkr.status import flags
@@ -172,10 +173,10 @@ def smoother_weights(
     """
     data, asked = inputs.rows_and_queries(X, None, queries, metric, weights)
     m, n = math.prod(asked.shape), len(data.X)
-    if m * n > estimates.MAX_FLOATS:
+    if m * n > MAX_FLOATS:
         raise ValueError(
             f"smoother_weights would return {m:,} × {n:,} numbers; the limit is "
-            f"{estimates.MAX_FLOATS:,}. Pass fewer queries at a time, or use kernel_estimate"
+            f"{MAX_FLOATS:,}. Pass fewer queries at a time, or use kernel_estimate"
         )
     found = _one_field(data, asked, h, kernel, degree, "smoother")
     return padding.edited(lambda each: each[..., :n], found)
@@ -218,7 +219,23 @@ def _one_field(
 ) -> Array:
     h, degree = inputs.bandwidth(h, data, asked), inputs.degree(degree, data.metric)
     static: dict[str, Any] = {"degree": degree, "field": field, "leave_out": leave_out}
-    return answer(_field, data, asked, h, as_kernel(kernel), mesh=mesh, **static)
+    kernel, is_one_mean = as_kernel(kernel), len(h) == 1 and field == "mean" and not leave_out
+
+    def in_full(asked: Batch) -> Array:
+        return answer(_field, data, asked, h, kernel, mesh=mesh, **static)
+
+    if (
+        is_one_mean
+        and mesh is None
+        and estimates.is_interpolated(data, len(asked.points), 1, kernel, degree)
+    ):
+        return first_try(_mean_on_a_grid, in_full, data, asked, h, degree=degree)
+    return in_full(asked)
+
+
+def _mean_on_a_grid(data: Data, points: Array, h: Array, *, degree: int) -> Found:
+    mean = estimates.on_a_grid(data, points, h, degree)
+    return Found(data.outputs(mean + data.level), h, jnp.zeros(len(points), bool))
 
 
 def _field(
@@ -238,7 +255,7 @@ def _local_fit(
     found = estimates.estimate(data, points, _safe(h), kernel, degree, fields)
     fit = LocalFit(
         mean=data.outputs(found["mean"] + data.level),
-        slope=found["slope"].reshape(len(h), *data.point, *data.output) if degree else None,
+        slope=found["slope"].reshape(len(points), *data.point, *data.output) if degree else None,
         stderr=data.outputs(found["stderr"]),
         mass=found["mass"] * stop_gradient(heaviest),  # cleaning divided the weights by it
         effective_neighbors=found["effective_neighbors"],

@@ -107,7 +107,7 @@ def test_only_a_cpu_calls_the_host(platform):
 @pytest.fixture
 def large(rng, monkeypatch):
     """Bandwidths run from an empty ball to one that holds every row."""
-    monkeypatch.setattr(windows, "pays", lambda data, m, width: m > 2000)
+    monkeypatch.setattr(windows, "pays", lambda data, reach, width: len(reach.h) > 2000)
     X, queries, weights = clusters(rng, 7001, 2), clusters(rng, 2100, 2), rng.integers(3, size=7001)
     h = np.where(queries[:, 0] > 4, 90, np.where(queries[:, 1] > 0, 0.05, 0.7))
     return X, np.sin(X[:, 0]) + rng.normal(size=7001), queries, h, 1.0 * weights

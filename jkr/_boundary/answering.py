@@ -1,17 +1,19 @@
 """What every function of rows and queries does around its formula: pad, clean, judge, unpad."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
 from jkr._boundary import padding, precision
 from jkr._boundary.padding import Batch
 from jkr._core import devices
-from jkr._core.numerics import expand, finite_rows, nan_unless
+from jkr._core.numerics import expand, finite_rows, is_traced, is_under_jit, nan_unless
 from jkr._engine.data import Data
 from jkr._engine.programs import program
 from jkr.status import flags
@@ -51,6 +53,27 @@ def answer(
         precision.refuse_if_y_is_lost(coarseness_of_y)
         precision.refuse_if_lost(coarseness_of_x)
     return asked.restored(results)
+
+
+def first_try(
+    formula: Callable[..., Found],
+    in_full: Callable[[Batch], Array],
+    data: Data,
+    asked: Batch,
+    *arrays: Any,
+    **static: Hashable,
+) -> Array:
+    """`in_full(asked)`. A plain call tries a `formula` that is far quicker to compile, and asks
+    `in_full` only where that gave NaN.
+    """
+    if is_traced(*jax.tree.leaves((data, asked.points, arrays))) or is_under_jit():
+        return in_full(asked)
+    flat = Batch(asked.points, (math.prod(asked.shape),))
+    results = np.array(answer(formula, data, flat, *arrays, mesh=None, **static))
+    (failed,) = np.nonzero(~finite_rows(results))
+    if len(failed):
+        results[failed] = in_full(Batch(asked.points[failed], failed.shape).padded())
+    return jax.device_put(results.reshape(asked.shape + results.shape[1:]))
 
 
 @program

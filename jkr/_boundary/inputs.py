@@ -107,7 +107,7 @@ def about_the_origin(data: Data, queries: Any) -> Any:
 
 
 def bandwidth(h: Any, data: Data, queries: Batch) -> Any:
-    """One bandwidth for each of the flat queries."""
+    """One bandwidth for all the flat queries, or one for each."""
     array = positive(times.in_seconds(h, "h", data.has_times), "h")
     batch, m = queries.shape, len(queries.points)
     if array.shape not in ((), (1,), batch, (*batch, 1)):
@@ -115,7 +115,7 @@ def bandwidth(h: Any, data: Data, queries: Batch) -> Any:
             f"h must be a scalar or have the queries' batch shape {batch}; got {array.shape}. "
             "For a bandwidth in each column, pass metric=jkr.metrics.scaled(1 / h) and h=1"
         )
-    return array.ravel().repeat(m) if array.size == 1 else grown(array.ravel(), m)
+    return array.ravel() if array.size == 1 else grown(array.ravel(), m)
 
 
 def grid(values: Any, name: str, data: Data, *, or_zero: bool = False) -> Any:
@@ -247,7 +247,9 @@ def _less(array: np.ndarray, origin: np.ndarray) -> np.ndarray:
     if array.dtype.kind in "iu" and array.dtype.itemsize == 8:
         last_bits = array & 0xFFF
         return (array - last_bits) - head + last_bits - tail
-    return array - head - tail
+    moved = array - head
+    moved -= tail
+    return moved
 
 
 def _codes(array: Any, name: str) -> Any:

@@ -3,7 +3,6 @@
 Traced arrays stay as they are, since the user's own `jit` compiles for each shape anyway.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -55,7 +54,9 @@ def rows(data: Data, small: tuple[int, ...] = _ROWS, per_octave: int = 8) -> Dat
     if size > small[-1]:  # columns that lie a multiple of 4 kB apart would fight over the cache
         size += 16
     data = data.map_rows(lambda each: grown(each, size))
-    return dataclasses.replace(data, weights=data.weights * (np.arange(size) < n))
+    if size > n:
+        data.weights[n:] = 0  # `grown` made a new array
+    return data
 
 
 def edited(edit: Callable[[Any], Any], results: T) -> T:

@@ -1,23 +1,45 @@
 """Sums over the balls of many radii at once, in one pass over the pairs."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from jkr._engine import ranges
 from jkr._engine.backend import on_cpu, tile_size
 from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut
 from jkr._engine.pairs import View, over_tiles
 from jkr._engine.tiles import on_one_device
+from jkr._engine.windows import Reach
 
 _CHUNK = 2048  # rows that share a set of bins; longer float32 sums drift
 _WHOLE_ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
 
 
-def ball_sums(
-    data: Data, queries: Array, radii: Float[Array, " H"], left_out: LeftOut | None = None
-) -> tuple[Float[Array, "m H 1+k"], Float[Array, "m 1 1+k"]]:
-    """Σw and Σw·y over each closed ball, and over all the rows. Radii take any order."""
+def over_balls(
+    on_tile: Callable[..., Any],
+    data: Data,
+    queries: Array,
+    radii: Float[Array, " H"],
+    left_out: LeftOut | None = None,
+    *per_query: Any,
+) -> Any:
+    """`on_tile(sums, everywhere, *per_query)`, with a leading axis of queries.
+
+    Those are Σw and Σw·y: `(m, H, 1+k)` over each closed ball, and `(m, 1, 1+k)` over all the rows.
+    Radii take any order.
+    """
+    if ranges.pays(data, len(queries)):
+        return ranges.over_balls(on_tile, data, queries, radii, left_out, *per_query)
+    return on_tile(*_over_pairs(data, queries, radii, left_out), *per_query)
+
+
+def _over_pairs(
+    data: Data, queries: Array, radii: Array, left_out: LeftOut | None
+) -> tuple[Array, Array]:
     order = jnp.argsort(lax.stop_gradient(radii))
     radii, rank = lax.stop_gradient(radii)[order], jnp.argsort(order)
     k, bins, step = 1 + data.y.shape[1], len(radii) + 1, _step_of(radii)
@@ -34,7 +56,7 @@ def ball_sums(
         return sums[:, rank], everywhere[:, None]
 
     width = (1 if on_cpu() else bins) + bins * k // min(len(data.X), _CHUNK)
-    reach = jnp.full(len(queries), radii[-1])
+    reach = Reach(jnp.full(len(queries), radii[-1]))
     return over_tiles(on_tile, data, queries, left_out=left_out, reach=reach, width=width)
 
 
@@ -68,7 +90,8 @@ def _by_bins(distances: Array, values: Array, radii: Array, step: Array) -> Floa
 
 def ball_shares(data: Data, queries: Array, radii: Array) -> Float[Array, "m H"]:
     """μₙ(B(x, r))."""
-    return jnp.minimum(ball_sums(data, queries, radii)[0][..., 0] / data.weights.sum(), 1)
+    masses = over_balls(lambda sums, _: sums[..., 0], data, queries, radii)
+    return jnp.minimum(masses / data.weights.sum(), 1)
 
 
 def even_radii(first: Array, last: Array, count: int) -> Array:

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Int
 
 from jkr._engine.backend import tile_size
 from jkr._engine.distances import Space
-from jkr._engine.leave_out import LeftOut, is_left_out
+from jkr._engine.leave_out import LeftOut, is_left_out, labels_of
 from jkr._engine.ranking import block_size, smallest
 from jkr._engine.tiles import map_tiles
 from jkr.metrics import Linear, Metric
@@ -78,7 +78,7 @@ def search(
         return index[:, :k], (squares[:, k - 1] < jnp.minimum(passed_over, 1e36) * (1 - 1e-5))
 
     floats = (len(leaves) + visited * leaves.shape[1]) * (low.shape[1] + 2)
-    labels = None if left_out is None else left_out.queries
+    labels = labels_of(left_out)
     found, is_exact = map_tiles(on_tile, (queries, labels), tile_size(floats))
     return found, is_exact & sound
 

@@ -1,6 +1,7 @@
 """Tricks for XLA's CPU compiler. Each has a plain meaning, which its docstring gives."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkr._core.numerics import is_traced
+from jkr._core.numerics import is_traced, safe_sqrt
 from jkr._engine.backend import on_cpu
+from jkr.metrics import EARTH_RADIUS_KM
 
 NETWORK = 256  # the most scores that `roughly_smallest` sorts at once
 # Minimax for (2ᶠ − 1)/f on |f| ≤ 1/2, highest power first; relative error of 2ᶠ under 1e-7.
@@ -22,13 +24,42 @@ def exp2(x: Array) -> Array:
     if x.dtype != jnp.float32 or not on_cpu():
         return jnp.exp2(x)
     whole = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
-    fraction, value = x - whole, jnp.zeros_like(x)
-    for i, coefficient in enumerate(_EXP2_POLYNOMIAL):
-        value = (value + coefficient if i else coefficient) * fraction
+    value = _horner(_EXP2_POLYNOMIAL, x - whole) * (x - whole)
     # Adding 1.5·2²³ leaves the integer in the low bits, and is cheaper than a saturating cast.
     exponent = lax.bitcast_convert_type(whole + 12582912.0, jnp.int32) << 23
     bits = lax.bitcast_convert_type(1 + value, jnp.int32) + exponent
     return jnp.where(x < _NEGLIGIBLE, 0, lax.bitcast_convert_type(bits, jnp.float32))
+
+
+def great_circle_squares(queries: Array, columns: Array) -> Array:
+    """`haversine.squared` from `(m, 2)` to `(2, n)`, by polynomials, which XLA vectorises."""
+
+    def cosine(latitude: Array) -> Array:
+        return jnp.where(abs(latitude) <= 90, jnp.cos(jnp.radians(latitude)), jnp.nan)
+
+    def haversine(degrees: Array) -> Array:
+        return degrees**2 * _horner(_HAVERSINE, degrees**2)
+
+    rise, turn = (columns[i] - queries[:, i, None] for i in range(2))
+    turn -= 360 * lax.round(turn * (1 / 360), lax.RoundingMethod.TO_NEAREST_EVEN)
+    half = haversine(rise) + cosine(queries[:, :1]) * cosine(columns[0]) * haversine(turn)
+    return half * _horner(_ARC, safe_sqrt(1 - half))
+
+
+def _interpolant(function: Callable[[Any], Any], degree: int, end: float) -> list[float]:
+    """The coefficients, highest first, of a polynomial that is near `function` from 0 to `end`."""
+    series = np.polynomial.Chebyshev.interpolate(function, degree, (0, end))
+    return series.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
+
+
+_HAVERSINE = _interpolant(
+    lambda square: np.sin(np.radians(square**0.5) / 2) ** 2 / square, 5, 180**2
+)
+_ARC = _interpolant(lambda c: (2 * EARTH_RADIUS_KM * np.arccos(c)) ** 2 / (1 - c**2), 9, 1)
+
+
+def _horner(coefficients: Sequence[float], x: Any) -> Any:
+    return functools.reduce(lambda value, each: value * x + each, coefficients[1:], coefficients[0])
 
 
 def lapack(routine: Callable[..., Any], *matrices: Any) -> Any:

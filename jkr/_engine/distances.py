@@ -10,10 +10,11 @@ from jaxtyping import Float, Shaped
 
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import anywhere, namespace, safe_divide, safe_sqrt, stop_gradient, sum_last
-from jkr._engine.backend import tile_size
+from jkr._engine.backend import on_cpu, tile_size
+from jkr._engine.cpu import great_circle_squares
 from jkr._engine.stages import hot
 from jkr._engine.tiles import map_tiles
-from jkr.metrics import Embedded, Euclidean, Metric, Periodic
+from jkr.metrics import Embedded, Euclidean, Haversine, Metric, Periodic
 
 
 class Distances(NamedTuple):
@@ -56,6 +57,9 @@ class Space:
 
     def within(self, queries: Array, tolerance: Array) -> Distances:
         """Distances whose squares are right to `tolerance`: by matmul if that is good enough."""
+        if type(self.metric) is Haversine and on_cpu() and queries.dtype == jnp.float32:
+            squares = great_circle_squares(queries, self._columns)
+            return Distances(safe_sqrt(squares), squares)
         if not isinstance(self.metric, Embedded):
             return self.exact(queries)
         error = jnp.where(

@@ -1,81 +1,54 @@
-"""Kernel estimates over all pairs: at one bandwidth for each query, or along a path of them."""
+"""Kernel estimates, at one bandwidth for each query or along a path of them: which way to take.
+
+`local_fits` serves any job. On a large one, a shortcut may stand in for it. Each judges its own
+error, and leaves to `local_fits` the queries at which that is too large, and every derivative.
+"""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float, Shaped
 
-from jkr._core.numerics import safe_divide, safe_sqrt
-from jkr._engine.balls import ball_sums
+from jkr._core import devices
+from jkr._core.numerics import nan_unless, safe_divide
+from jkr._engine import local_fits, planes, ranges
+from jkr._engine.backend import fixed_tile
+from jkr._engine.balls import over_balls
 from jkr._engine.data import Data
-from jkr._engine.leave_out import LeftOut
-from jkr._engine.pairs import View, over_pairs
-from jkr._engine.segments import segment_sum
-from jkr._engine.solve import Polynomial, fit_polynomial, line_by_moments, terms
-from jkr._engine.tiles import map_tiles, rematerialized, saved
-from jkr._engine.weighing import total
-from jkr.kernels import Kernel, gaussian
-from jkr.metrics import Linear
+from jkr._engine.gauss import transform
+from jkr._engine.leave_out import LeftOut, labels_of, with_labels
+from jkr._engine.local_fits import Path
+from jkr._engine.programs import differentiated_as
+from jkr._engine.tiles import mended
+from jkr.kernels import Kernel
 
-MAX_FLOATS = 2**29  # in any one array: 2 GB of float32
-
-
-class Estimate(NamedTuple):
-    """All there is to know at a query. XLA computes only the fields that a caller keeps."""
-
-    mean: Float[Array, " k"]  # about `data.level`
-    constant: Float[Array, " k"]  # the mean at degree 0, which every degree finds on its way
-    slope: Float[Array, "d k"]
-    stderr: Float[Array, " k"]
-    mass: Array
-    effective_neighbors: Array
-    empty: Array
-    variance: Array  # Σ ℓ²/w, with weights that average 1
-    smoother: Float[Array, " n"]
-
-
-class Path(NamedTuple):
-    """The like-named fields of `Estimate`, at m queries and H bandwidths."""
-
-    mean: Float[Array, "m H k"]
-    constant: Float[Array, "m H k"]
-    mass: Float[Array, "m H"]  # 0 for an empty ball
+# In sd(y), the most by which a shortcut may be off. A bandwidth is chosen by a mean over many rows,
+# which bears more at the few that lie far out in a tail.
+EXACT, FOR_TUNING = 1e-4, 1e-2
 
 
 def estimate(
     data: Data,
     queries: Shaped[Array, "m ..."],
-    h: Float[Array, " m"],
+    h: Float[Array, " #m"],
     kernel: Kernel,
     degree: int,
     fields: tuple[str, ...],
     left_out: LeftOut | None = None,
 ) -> dict[str, Array]:
-    """The named `fields` of `Estimate` at each query, with its own bandwidth in `h`."""
-
-    def on_query(rows: Data, view: View, h: Array) -> dict[str, Array]:
-        result = _at(rows, view, h, kernel, degree)
-        return {name: getattr(result, name) for name in fields}
-
-    found = over_pairs(
-        on_query,
-        data,
-        queries,
-        h,
-        left_out=left_out,
-        gaussian_h=h if kernel.is_gaussian else None,
-        reach=h if kernel.compact and not {"smoother", "variance"} & set(fields) else None,
-        width=_width(data, degree, "stderr" in fields),
-    )
-    if kernel.compact and "stderr" in fields:  # a window keeps the far rows' mean, not their spread
-        overall = fit_polynomial(data.weights / data.weights.sum(), jnp.zeros((1, 0)), data.y.T, 0)
-        found["stderr"] = jnp.where(
-            found["empty"][:, None], _stderr(data, overall), found["stderr"]
-        )
-    return found
+    """The named `fields` of `Estimate` at each query, at one bandwidth or each at its own."""
+    m, is_the_mean = len(queries), set(fields) == {"mean", "empty"}
+    by_ranges = kernel.is_box and degree == 0 and left_out is None and ranges.pays(data, m)
+    if is_the_mean and len(h) == 1 and (by_ranges or is_interpolated(data, m, 1, kernel, degree)):
+        mean, _, mass = path(data, queries, h, kernel, degree, left_out)
+        return {"mean": mean[:, 0], "empty": (mass[:, 0] == 0) & kernel.is_box}
+    fit: Any = functools.partial(local_fits.estimate, degree=degree, fields=fields)
+    if is_the_mean and kernel.is_gaussian and degree == 1 and planes.pays(data, m):
+        fit = differentiated_as(fit, functools.partial(_by_moments, fit))
+    return fit(data, queries, jnp.broadcast_to(h, m), kernel, left_out)
 
 
 def path(
@@ -85,97 +58,91 @@ def path(
     kernel: Kernel,
     degree: int,
     left_out: LeftOut | None = None,
+    tolerance: float = EXACT,
 ) -> Path:
     """The estimates at each query and each of H bandwidths."""
-    if kernel.is_box and degree == 0:
-        sums, everywhere = ball_sums(data, queries, bandwidths, left_out)
+    arguments = data, queries, bandwidths, kernel, degree, left_out
+    return over_paths(lambda each: each, *arguments, tolerance=tolerance)
+
+
+def over_paths(
+    on_tile: Callable[..., Any],
+    data: Data,
+    queries: Shaped[Array, "m ..."],
+    bandwidths: Float[Array, " H"],
+    kernel: Kernel,
+    degree: int,
+    left_out: LeftOut | None = None,
+    *per_query: Any,
+    tolerance: float = EXACT,
+) -> Any:
+    """`on_tile(path, *per_query)`, for a caller that keeps little of each query's `Path`."""
+
+    def of_balls(sums: Array, everywhere: Array, *per_query: Any) -> Any:
         overall = safe_divide(everywhere[..., 1:], everywhere[..., :1], jnp.nan)
         mean = safe_divide(sums[..., 1:], sums[..., :1], overall)
-        return Path(mean, mean, sums[..., 0])
+        return on_tile(Path(mean, mean, sums[..., 0]), *per_query)
 
-    columns, outputs = data.X[0].size, data.y.shape[1]
-    by_moments = kernel.is_gaussian and degree == 1 and columns * (columns + outputs) <= 12
-
-    def on_query(rows: Data, view: View) -> Path:
-        def at(h: Array) -> Path:
-            result = _at(rows, view, h, kernel, degree)
-            return Path(result.mean, result.constant, result.mass)
-
-        return lax.map(rematerialized(at), bandwidths)
-
-    return over_pairs(
-        functools.partial(_lines, bandwidths) if by_moments else on_query,
-        data,
-        queries,
-        left_out=left_out,
-        gaussian_h=jnp.full(len(queries), bandwidths.min()) if kernel.is_gaussian else None,
-        reach=jnp.full(len(queries), bandwidths.max()) if kernel.compact else None,
-        width=16 if by_moments else _width(data, degree, False),
-    )
+    if kernel.is_box and degree == 0:
+        return over_balls(of_balls, data, queries, bandwidths, left_out, *per_query)
+    fit: Any = functools.partial(local_fits.path, degree=degree)
+    if is_interpolated(data, len(queries), len(bandwidths), kernel, degree):
+        options = degree, tolerance, queries is data.X
+        fit = differentiated_as(fit, functools.partial(_by_interpolation, fit, *options))
+    return on_tile(fit(data, queries, bandwidths, kernel, left_out), *per_query)
 
 
-def _lines(bandwidths: Array, data: Data, view: View) -> Path:
-    """A Gaussian path at degree 1, eight bandwidths to a matmul."""
-    offsets, nearest = _offsets(data, view), view.weigh(gaussian, bandwidths.min())[0]
-    pivot = safe_divide(offsets * nearest @ data.weights, nearest @ data.weights)
-    solve = line_by_moments(lax.stop_gradient(pivot), data.weights, offsets, data.y.T)
-
-    def at(h: Array) -> Path:
-        values, factor = view.weigh(gaussian, h)
-        mean, constant, mass = solve(values)
-        return Path(mean, constant, mass * factor)
-
-    return map_tiles(jax.vmap(at), bandwidths, 8)
+def on_a_grid(
+    data: Data, queries: Array, h: Float[Array, " 1"], degree: int
+) -> Float[Array, "m k"]:
+    """The first try of a Gaussian estimate that `is_interpolated`; NaN where it will not do."""
+    found = transform.estimates(data, queries, h, degree, None, EXACT, grid_only=True)
+    return nan_unless(found.error[0] < EXACT, found.mean[0])
 
 
-def _at(data: Data, view: View, h: Array, kernel: Kernel, degree: int) -> Estimate:
-    values, factor = view.weigh(kernel, h)
-    sums = saved(total(values, data.weighted()))
-    empty = sums[0] == 0
-    # An empty ball takes every row alike: the mean of y, with no slope.
-    others = data.weights if view.usable is None else data.weights * view.usable
-    overall = (1.0 * (others > 0)) @ data.weighted()
-    sums = jnp.where(empty, overall, sums)
-    shares = jnp.where(empty, others, values * data.weights) * safe_divide(1, sums[0], jnp.nan)
-    offsets = _offsets(data, view) * ~empty if degree else jnp.zeros((1, 0))
-    fit = fit_polynomial(shares, offsets, data.y.T, degree)
-    constant = safe_divide(sums[1:], sums[0], jnp.nan)
-    return Estimate(
-        mean=fit.value if degree else constant,
-        constant=constant,
-        slope=jax.vmap(data.metric.slope, 1, 1)(fit.slope) / view.unit if degree else fit.slope,
-        stderr=_stderr(data, fit),
-        mass=jnp.where(empty, 0, sums[0] * factor),
-        effective_neighbors=jnp.where(empty, 0, 1 / (shares**2).sum()),
-        empty=empty,
-        variance=safe_divide(fit.smoother**2, data.weights).sum() * data.weights.sum() / data.size,
-        smoother=fit.smoother,
-    )
+def is_interpolated(data: Data, m: int, bandwidths: int, kernel: Kernel, degree: int) -> bool:
+    return kernel.is_gaussian and degree <= 1 and transform.pays(data, m, bandwidths)
 
 
-def _offsets(data: Data, view: View) -> Array:
-    offsets = jax.vmap(data.metric.offsets, (None, 1), 1)(view.query, data.X.T) / view.unit
-    farthest = jnp.finfo(offsets.dtype).max ** 0.45  # or a wild row's square, times 0, is NaN
-    return offsets.clip(-farthest, farthest)
+def _by_interpolation(
+    exact: Callable[..., Path],
+    degree: int,
+    tolerance: float,
+    at_the_rows: bool,
+    data: Data,
+    queries: Array,
+    bandwidths: Array,
+    kernel: Kernel,
+    left_out: LeftOut | None,
+) -> Path:
+    def again(tile: tuple[Array, Array | None]) -> Path:
+        return exact(data, tile[0], bandwidths, kernel, with_labels(left_out, tile[1]))
 
-
-def _stderr(data: Data, fit: Polynomial) -> Array:
-    scores = fit.smoother * fit.residuals
-    if data.groups is not None:
-        scores = segment_sum(scores.T, data.groups, len(data.y)).T
-    size = lax.stop_gradient(jnp.abs(scores).max(1))  # squares stay in range
-    return size * safe_sqrt(((scores * safe_divide(1, size)[:, None]) ** 2).sum(1))
-
-
-def _width(data: Data, degree: int, with_residuals: bool) -> int:
-    """About how many floats each pair holds. Refuses a polynomial that cannot fit in memory."""
-    n, k = data.y.shape
-    columns = len(data.metric.A) if isinstance(data.metric, Linear) else data.X[0].size
-    p = terms(columns, degree)
-    if p > 2048 or n * p > MAX_FLOATS:
-        raise ValueError(
-            f"degree={degree} in {columns} columns has {p:,} terms, on {n:,} rows; the limits are "
-            f"2,048 terms and {MAX_FLOATS:,} rows × terms. Lower the degree, or project the "
-            "columns with jkr.metrics.linear"
+    def on_device(share: tuple[Array, Array | None]) -> Path:
+        points = None if at_the_rows and share[0] is queries else share[0]
+        *found, error = transform.estimates(
+            data, points, bandwidths, degree, with_labels(left_out, share[1]), tolerance
         )
-    return 1 + p + p * p // n + (k if degree or with_residuals else 0)
+        rough = Path(*(each.swapaxes(0, 1) for each in found))
+        return mended(rough, again, share, ~(error < tolerance).all(0), tile=16)
+
+    return devices.split(on_device, (queries, labels_of(left_out)))
+
+
+def _by_moments(
+    exact: Callable[..., dict[str, Array]],
+    data: Data,
+    queries: Array,
+    h: Array,
+    kernel: Kernel,
+    left_out: LeftOut | None,
+) -> dict[str, Array]:
+    def again(tile: tuple[Array, Array, Array | None]) -> dict[str, Array]:
+        return exact(data, *tile[:2], kernel, with_labels(left_out, tile[2]))
+
+    def on_device(share: tuple[Array, Array, Array | None]) -> dict[str, Array]:
+        mean, error = planes.estimates(data, *share[:2], with_labels(left_out, share[2]))
+        rough = {"mean": mean, "empty": jnp.zeros(len(mean), bool)}
+        return mended(rough, again, share, ~(error < EXACT), tile=fixed_tile(32))
+
+    return devices.split(on_device, (queries, h, labels_of(left_out)))

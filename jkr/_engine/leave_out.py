@@ -20,6 +20,16 @@ class LeftOut(NamedTuple):
     queries: Int[Array, "m kinds"]
 
 
+def labels_of(left_out: LeftOut | None) -> Array | None:
+    """The queries' labels, to be split into tiles with them."""
+    return None if left_out is None else left_out.queries
+
+
+def with_labels(left_out: LeftOut | None, labels: Array | None) -> LeftOut | None:
+    """`left_out`, for a tile of its queries."""
+    return None if left_out is None else LeftOut(left_out.rows, labels)
+
+
 def is_left_out(rows: Any, queries: Any) -> Any:
     """Whether any kind of label matches. Both run over the kinds first; the rest broadcasts."""
     return functools.reduce(operator.or_, map(operator.eq, rows, queries))

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkr._engine.backend import tile_size
-from jkr._engine.leave_out import LeftOut, is_left_out
+from jkr._engine.leave_out import LeftOut, is_left_out, labels_of
 from jkr._engine.tiles import map_tiles
 from jkr.metrics import Metric
 
@@ -47,5 +47,5 @@ def search(X: Array, present: Array, queries: Array, k: int, left_out: LeftOut |
         start = heads, jnp.zeros_like(below), jnp.zeros((k, len(points)), jnp.int32)
         return lax.while_loop(lambda state: state[1].min() < k, step, start)[2].T
 
-    labels = None if left_out is None else left_out.queries
+    labels = labels_of(left_out)
     return map_tiles(on_tile, (queries, labels), tile_size(256 + 8 * k))

@@ -23,7 +23,7 @@ from jkr._engine.batching import map_each
 from jkr._engine.cpu import NETWORK, ranks_roughly, roughly_smallest
 from jkr._engine.data import Data
 from jkr._engine.distances import Space
-from jkr._engine.leave_out import LeftOut, is_left_out, shuffled
+from jkr._engine.leave_out import LeftOut, is_left_out, labels_of, shuffled, with_labels
 from jkr._engine.ranking import block_size, in_order, smallest
 from jkr._engine.stages import hot
 from jkr._engine.tiles import map_tiles, over_queries, where_needed, with_zero_columns
@@ -72,23 +72,22 @@ def search(
         )
         return jnp.where(sound[:, None], found, -2)
 
-    def labelled(labels: Array | None) -> LeftOut | None:
-        return None if left_out is None or labels is None else LeftOut(left_out.rows, labels)
-
     def among_all(share: tuple[Array, Array | None]) -> Array:
-        return _among_all(X, present, metric, share[0], k, labelled(share[1]), exact)
+        return _among_all(X, present, metric, share[0], k, with_labels(left_out, share[1]), exact)
 
     def for_an_accelerator(share: tuple[Array, Array | None]) -> Array:
         if not blocks.pays(X, metric, len(share[0]), k, exact):
             return among_all(share)
-        found, is_exact = blocks.search(X, present, metric, share[0], k, labelled(share[1]))
+        found, is_exact = blocks.search(
+            X, present, metric, share[0], k, with_labels(left_out, share[1])
+        )
         if not exact:
             return found
         again = where_needed(among_all, share, ~is_exact, traced_tile=1024)
         return jnp.where(is_exact[:, None], found, again)
 
     def for_a_cpu(share: tuple[Array, Array | None]) -> Array:
-        queries, out = share[0], labelled(share[1])
+        queries, out = share[0], with_labels(left_out, share[1])
 
         def in_jax() -> Array:
             # One pass of the sorting network is as quick as the line, and compiles sooner.
@@ -105,7 +104,7 @@ def search(
             return lax.platform_dependent(cpu=by_tree, default=in_jax)
         return in_jax()
 
-    labels = None if left_out is None else left_out.queries
+    labels = labels_of(left_out)
     return devices.split(for_a_cpu if on_cpu() else for_an_accelerator, (queries, labels))
 
 
@@ -216,7 +215,7 @@ def _among_all(
         unsure = anywhere(~(settled & space.in_range(points)))
         return lax.cond(unsure, by_differences, lambda: found)
 
-    labels = None if left_out is None else left_out.queries
+    labels = labels_of(left_out)
     return map_tiles(
         on_tile, (queries, labels), tile_size(max(len(X), wanted * X[0].size), least=32)
     )

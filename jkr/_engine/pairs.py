@@ -46,7 +46,7 @@ def over_tiles(
     *per_query: Any,
     left_out: LeftOut | None = None,
     gaussian_h: Float[Array, " m"] | None = None,
-    reach: Float[Array, " m"] | None = None,
+    reach: windows.Reach | None = None,
     width: int = 1,
 ) -> Any:
     """Calls `on_tile(rows, view, *per_query)` on tiles of queries; a NaN distance gives NaN.
@@ -80,7 +80,7 @@ def over_tiles(
             results = on_tile(rows, View(points, distances, usable, units), *extras)
             if rows.metric.total:
                 return results
-            return nan_unless(~jnp.isnan(distances.plain).any(1), results)
+            return nan_unless(~jnp.isnan(distances.squared.sum(1)), results)
 
         if gaussian_h is None or not space.has_matmul:
             size = tile_size(max(n * width, space.floats))
@@ -89,16 +89,17 @@ def over_tiles(
         return lambda tiled: map_tiles(run, tiled, size)
 
     def on_device(share: Any) -> Any:
-        tiled, reach = share
-        if reach is None or not windows.pays(data, len(reach), width):
+        tiled, h = share
+        mine = None if reach is None else reach._replace(h=h)
+        if mine is None or not windows.pays(data, mine, width):
             return against(data, row_labels)(tiled)
-        return windows.over_windows(against, data, row_labels, tiled[0], reach, tiled)
+        return windows.over_windows(against, data, row_labels, tiled[0], mine, tiled)
 
     chex.assert_shape(queries, (None, *data.X.shape[1:]))
-    chex.assert_tree_shape_prefix((per_query, gaussian_h, reach), queries.shape[:1])
+    chex.assert_tree_shape_prefix((per_query, gaussian_h), queries.shape[:1])
     row_labels, labels = (None, None) if left_out is None else left_out
     tiled = (queries, labels, lax.stop_gradient(gaussian_h), per_query)
-    return devices.split(on_device, (tiled, reach))
+    return devices.split(on_device, (tiled, None if reach is None else reach.h))
 
 
 def over_pairs(on_query: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

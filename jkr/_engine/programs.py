@@ -48,6 +48,11 @@ def program(function: Callable[..., T], in_turn: bool = False) -> Callable[..., 
     return call
 
 
+def differentiated_as(plain: Function, quick: Function) -> Function:
+    """`quick`; but under `grad` or `jvp`, `plain` gives both the value and the derivative."""
+    return _with_derivative_of(_tuned(plain, backend.name()), quick)
+
+
 def _on_any_device(function: Function, in_turn: bool, *arrays: Any) -> Any:
     home = backend.name()
     names = [home] if backend.is_chosen() else backend.BACKENDS
@@ -111,7 +116,7 @@ def _by_platform(versions: dict[str, Function], home: str, *arrays: Any) -> Any:
     structure = jax.tree.structure(arrays)
 
     def flat(*leaves: Any) -> list[Any]:
-        return jax.tree.leaves(versions[other](*structure.unflatten(leaves)))
+        return jax.tree.leaves(versions[other](*jax.tree.unflatten(structure, leaves)))
 
     def deferred(*arrays: Any) -> Any:
         leaves = jax.tree.leaves(arrays)

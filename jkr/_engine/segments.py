@@ -10,6 +10,8 @@ from jax import Array, lax
 from jkr._core.numerics import expand, is_traced
 from jkr._engine.backend import on_cpu
 
+_PART = 1024
+
 
 def segment_sum(values: Any, segments: Any, count: int) -> Any:
     """`(count, …)` sums of the rows of `values` that share a segment."""
@@ -27,6 +29,16 @@ def segment_sum(values: Any, segments: Any, count: int) -> Any:
     cells = segments[:, None] * np.int64(width) + np.arange(width)
     sums = np.bincount(cells.ravel(), values.ravel(), count * width)
     return sums.astype(values.dtype).reshape(count, *values.shape[1:])
+
+
+def run_sums(values: Array, runs: Array, count: int) -> Array:
+    """`segment_sum` for ascending segments, in parts so short that a float32 sum cannot drift."""
+    if not on_cpu():
+        return segment_sum(values, runs, count)
+    part, firsts = jnp.arange(len(runs), dtype=runs.dtype) // _PART, runs[::_PART]
+    apart = jnp.where(runs == firsts[part], count + part, runs)
+    sums = segment_sum(values, apart, count + len(firsts))
+    return sums[:count].at[firsts].add(sums[count:])
 
 
 def _by_masks(values: Array, segments: Array, count: int) -> Array:

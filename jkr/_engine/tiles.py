@@ -117,6 +117,25 @@ def where_needed(
     return jax.tree.map(lambda leaf: unpermute(leaf[: len(order)], order), results)
 
 
+def mended(
+    results: Any, function: Callable[[Any], Any], per_query: Any, unsure: Array, *, tile: int
+) -> Any:
+    """`results`, with those of `function` at the few queries that are `unsure`. No derivative."""
+    m = len(unsure)
+
+    def again() -> Any:
+        (places,) = jnp.nonzero(unsure, size=m + tile, fill_value=m)
+
+        def on_tile(i: Array, results: Any) -> Any:
+            at = lax.dynamic_slice_in_dim(places, i * tile, tile)
+            found = function(jax.tree.map(lambda leaf: leaf[jnp.minimum(at, m - 1)], per_query))
+            return jax.tree.map(lambda old, new: old.at[at].set(new, mode="drop"), results, found)
+
+        return lax.fori_loop(0, -(-unsure.sum() // tile), on_tile, results)
+
+    return lax.cond(anywhere(unsure), again, lambda: results)
+
+
 def grown(array: Any, size: int) -> Any:
     """With copies of its last row, which are as safe to compute on as it is."""
     extra = size - len(array)

@@ -1,0 +1,141 @@
+"""Cells along the sorted sites. Only a cell with over eight sites gets nodes, so a gap or a long
+tail costs nothing, and sparse rows stay exact. Each point then meets a band of its neighbours.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jkr._core.numerics import safe_divide
+from jkr._engine.gauss import nodes
+from jkr._engine.gauss.nodes import COUNT, FAR, PLACES, Asked, Found
+from jkr._engine.segments import run_sums
+
+_REACH = 10.0  # in bandwidths
+_BAND, _TILE = 256, 8192  # the most points that are met on each side; and how many meet at once
+
+
+class Line(NamedTuple):
+    """The sites of the rows and of the queries: all that does not depend on h."""
+
+    x: Array  # ascending, and then inf
+    values: list[Array]  # w and w·y at each site
+    gaps: Array  # from each site to the nearest other that has rows
+    place: Array  # the site of each query
+    left_out: list[Array]  # w and w·y that each query leaves out
+    left_in: list[Array]  # and the rest of its site's
+
+
+class _Points(NamedTuple):
+    """Nodes, and the sites of the other cells; ascending, and then at inf."""
+
+    origin: Array
+    offset: Array  # from the origin, which may be too large to take these digits
+    pivot: Array  # a site's gap, in bandwidths; 0 for a node
+    grain: Array  # the relative error of a node's values; 0 for a site
+    values: list[Array]
+
+
+def gaps(x: Array, has_rows: Array) -> Array:
+    left = jnp.append(-jnp.inf, lax.cummax(jnp.where(has_rows, x, -jnp.inf))[:-1]) - x
+    right = jnp.append(lax.cummin(jnp.where(has_rows, x, jnp.inf), reverse=True)[1:], jnp.inf) - x
+    nearest = jnp.where(-left < right, left, right)
+    return jnp.where(jnp.isfinite(nearest), nearest, 0)
+
+
+def estimates(line: Line, h: Array, width: Array, degree: int) -> Found:
+    """In cells of this `width`."""
+    x, size = line.x, len(line.x)
+    index, cell = jnp.arange(size, dtype=jnp.int32), jnp.floor(x / width)
+    starts = (cell != jnp.roll(cell, 1)) | jnp.isinf(cell) | (index == 0)
+    first = lax.cummax(jnp.where(starts, index, 0))
+    last = lax.cummin(jnp.where(jnp.roll(starts, -1), index, size), reverse=True)
+    crowded, span = last - first >= COUNT, x[last] - x[first]
+    t, rank = safe_divide(x - x[first], span), jnp.where(crowded, -1, index - first)
+    pivot = jnp.where(crowded, 0, (line.gaps / h).clip(-FAR, FAR))
+
+    # A crowded cell's nodes take the places of its first eight sites, and the rest are dropped.
+    is_kept = (index - first < COUNT) & (x < jnp.inf)
+    slots = jnp.cumsum(is_kept, dtype=jnp.int32) - 1
+    base, slot = slots[first].clip(0), jnp.where(is_kept, slots, size)
+
+    def kept(values: Array, fill: float = 0) -> Array:
+        return jnp.full_like(x, fill).at[slot].set(values, mode="drop")
+
+    def spread(sums: list[Array], each: tuple[Array, Array]) -> tuple[list[Array], None]:
+        parts = (run_sums(values * each[1], base, size) for values in scaled)
+        return [total + jnp.roll(part, each[0]) for total, part in zip(sums, parts)], None
+
+    parts, whole = nodes.shares(t, rank)
+    scaled, zeros = [each / whole for each in line.values], [jnp.zeros_like(x)] * len(line.values)
+    offsets = span * jnp.asarray(PLACES, x.dtype)[(index - first) % COUNT]
+    points = _Points(
+        origin=kept(jnp.where(crowded, x[first], x), jnp.inf),
+        offset=kept(jnp.where(crowded, offsets, 0)),
+        pivot=kept(pivot),
+        grain=kept(crowded.astype(x.dtype) * jnp.finfo(x.dtype).eps),
+        values=lax.scan(spread, zeros, (jnp.arange(COUNT), jnp.stack(parts)))[0],
+    )
+    at = line.place
+    here = [jnp.where(crowded[at], -out, rest) for out, rest in zip(line.left_out, line.left_in)]
+    asked = Asked(base[at], t[at], rank[at], pivot[at], here)
+    return nodes.answers(_meet(points, slots[-1] + 1, h, degree), asked, width / h, degree)
+
+
+def _meet(points: _Points, count: Array, h: Array, degree: int) -> list[Array]:
+    """The sums for `nodes.answers` at the first `count` points. A site skips its own rows."""
+    size, v, far = len(points.origin), len(points.values), FAR * h
+    total, sides = _largest(points.values).sum(), (_BAND, _BAND + _TILE)
+    padded = jax.tree.map(lambda leaf: jnp.pad(leaf, sides), points)
+    origin = jnp.pad(points.origin, sides, constant_values=(-jnp.inf, jnp.inf))
+    padded = padded._replace(origin=origin)
+
+    def tile_at(start: Array) -> _Points:
+        def cut(leaf: Array) -> Array:
+            return lax.dynamic_slice(leaf, [_BAND + start], [_TILE], allow_negative_indices=False)
+
+        return jax.tree.map(cut, padded)
+
+    def on_tile(i: Array, wholes: list[Array]) -> list[Array]:
+        here = tile_at(i * _TILE)
+        is_used = i * _TILE + np.arange(_TILE, dtype=np.int32) < count
+
+        def seen(shift: Array) -> tuple[Any, Array, Array]:
+            there = tile_at(i * _TILE + shift)
+            u = (there.origin - here.origin + (there.offset - here.offset)).clip(-far, far) / h
+            power = jnp.minimum((here.pivot - u) * (here.pivot + u) / 2, 40)
+            return there, u, jnp.exp(jnp.where((shift != 0) | (here.grain > 0), power, -jnp.inf))
+
+        def add(shift: Array, sums: list[Array]) -> list[Array]:
+            there, u, K = seen(shift)
+            grain = jnp.maximum(here.grain, there.grain)
+            error = jnp.where(grain > 0, grain * (1 + u * u) + nodes.interpolation_error(u), 0)
+            terms = nodes.terms(there.values, u - here.pivot, degree)
+            terms = [*terms, error * _largest(there.values)]
+            return [each + K * term for each, term in zip(sums, terms)]
+
+        def outermost(step: Array) -> Array:
+            return jnp.where(is_used, seen(-step)[2] + seen(step)[2], 0)
+
+        def falls_short(state: tuple[Array, Array]) -> Array:
+            return (state[0] < _BAND) & (state[1] > math.exp(-(_REACH**2) / 2)).any()
+
+        start = jnp.int32(0), jnp.ones(_TILE)
+        steps, unmet = lax.while_loop(falls_short, lambda a: (a[0] + 4, outermost(a[0] + 4)), start)
+        sums = lax.fori_loop(-steps, steps + 1, add, [jnp.zeros(_TILE) for _ in wholes])
+        sums[-1] += total * unmet
+        return [
+            lax.dynamic_update_slice(whole, jnp.where(is_used, each, 0), [i * _TILE])
+            for whole, each in zip(wholes, sums)
+        ]
+
+    start = [jnp.zeros(size + COUNT + -(size + COUNT) % _TILE)] * (2 * v + 2 if degree else v + 1)
+    return lax.fori_loop(0, -(-count // _TILE), on_tile, start)
+
+
+def _largest(values: list[Array]) -> Array:
+    return jax.tree.reduce(jnp.maximum, [abs(each) for each in values])
