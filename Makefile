@@ -1,11 +1,11 @@
-# Needs Python 3.11+, make and git. Each target sets up the virtual environment it needs.
+# Needs Python 3.12+, make and git. Each target sets up the virtual environment it needs.
 PYTHON ?= python3
 VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
 GROUPS := demo dev docs peers
 
-.PHONY: demo test test-portable test-floors docs notebooks lint format benchmark accelerator lock clean
+.PHONY: demo test test-floors docs notebooks lint format benchmark accelerator lock clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py
@@ -13,10 +13,7 @@ demo: $(VENV)/demo.installed
 test: $(VENV)/dev.installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-# The battery and one fit of each kind: what CI runs again on other versions of JAX.
-test-portable: $(VENV)/dev.installed
-	$(BIN)/python -m pytest -n 2 -m portable $(ARGS)
-
+# The battery and one fit of each kind, on the oldest Python and libraries that jkr allows.
 test-floors: .venv-floors/installed
 	.venv-floors/bin/python -m pytest -n 2 -m portable tests/test_battery.py tests/test_portable.py $(ARGS)
 
@@ -54,15 +51,15 @@ accelerator:
 
 # Moves every pin to the newest release that each Python can have.
 lock: | $(BIN)/uv
-	$(BIN)/uv pip compile pyproject.toml $(GROUPS:%=--group %) --universal --python-version 3.11 \
+	$(BIN)/uv pip compile pyproject.toml $(GROUPS:%=--group %) --universal --python-version 3.12 \
 		--upgrade --no-header --no-annotate --quiet --output-file requirements.lock
 
 clean:
 	rm -rf .venv-* build dist site demo.png
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
-		"jkr needs Python 3.11 or later: try make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 12) else \
+		"jkr needs Python 3.12 or later: try make PYTHON=python3.15")'
 	$(PYTHON) -m venv $(VENV)
 
 # pip installs, so that the user's pip settings hold. Dependency groups came with 25.1.
@@ -76,7 +73,7 @@ $(GROUPS:%=$(VENV)/%.installed): $(VENV)/%.installed: pyproject.toml requirement
 
 # Each `name>=version` of pyproject.toml becomes `name==version`.
 .venv-floors/installed: pyproject.toml
-	$(PYTHON) -m venv .venv-floors
+	PYENV_VERSION=3.12 python3.12 -m venv .venv-floors
 	grep -oE '"[a-z-]+>=[0-9.]+"' pyproject.toml | grep -v hatchling | tr -d '"' | tr '>' '=' > $(@D)/floors.txt
 	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
 	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $(@D)/floors.txt --group floors --editable .

@@ -136,11 +136,11 @@ def intervals(
     if chosen.mean.size != 1:
         raise ValueError(f"intervals draws one query and one output; got {chosen.mean.shape}")
     options: dict[str, Any] = {"kernel": rule.kernel, "metric": rule.metric, "degree": rule.degree}
-    means = kernel_path(X, y, query, rule.bandwidths, weights=rule.weights, **options)
+    path = kernel_path(X, y, query, rule.bandwidths, weights=rule.weights, **options)
     admissible = np.ravel(lepski.admissible_bandwidths(X, query, rule))
     h, means, variances = (
         np.ravel(each)[admissible]
-        for each in (rule.bandwidths, means, lepski.sigma_hat(X, query, rule))
+        for each in (rule.bandwidths, path, lepski.sigma_hat(X, query, rule))
     )
     half = np.ravel(rule.half_width(variances))
     low, high = np.maximum.accumulate(means - half), np.minimum.accumulate(means + half)

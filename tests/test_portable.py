@@ -1,4 +1,4 @@
-"""One fit of each kind. With the battery, CI runs these on the oldest and the newest JAX too."""
+"""One fit of each kind. With the battery, CI runs these on the oldest versions too."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""The ways around all the pairs, against float64. Their size limits are lowered to keep this quick."""
+"""The ways around all the pairs, against float64, with their size limits lowered."""
 
 import jax
 import numpy as np
@@ -207,7 +207,9 @@ def test_planes_by_moments(rng, trait):
         points += 300 * rng.integers(2, size=(N + M, 1))
     X, queries = np.split(rounded(points), [N])
     y = rounded(np.sin(2 * X[:, 0]) + X[:, 1] % 3 + rng.normal(size=N))
-    expected = reference.local_fit(X, y, queries[SOME], 1.2, degree=1).mean
+    # A copied column is one column that is √2 times as long, where the reference is not singular.
+    basis = np.diag([2**0.5, 1, 1, 1, 0])[:, :4] if trait == "a copied column" else np.eye(5)
+    expected = reference.local_fit(X @ basis, y, queries[SOME] @ basis, 1.2, degree=1).mean
     found = np.asarray(jkr.kernel_estimate(X, y, queries, 1.2, degree=1))
     assert_close(found[SOME] / y.std(), expected / y.std())
     alone = jax.jit(own_settings()(planes.estimates))

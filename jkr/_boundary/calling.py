@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -12,10 +12,8 @@ from jkr._engine import backend
 from jkr._engine.programs import program
 from jkr._engine.stages import COMPILED_FROM, from_python, to_numpy
 
-T = TypeVar("T")
 
-
-def run(
+def run[T](
     stages: Callable[..., T],
     arrays: tuple[Any, ...],
     *,
@@ -40,7 +38,7 @@ def is_for_an_accelerator(size: int) -> bool:
     return size >= COMPILED_FROM and not backend.on_cpu()
 
 
-def run_fused(
+def run_fused[T](
     stages: Callable[..., T], arrays: tuple[Any, ...], mesh: Mesh | None = None, **static: Hashable
 ) -> T:
     """The same as one program, which is also the quickest way to answer a single query."""
@@ -50,7 +48,7 @@ def run_fused(
 
 
 @functools.cache
-def _programs(stages: Callable[..., T]) -> Callable[..., Callable[..., T]]:
+def _programs[T](stages: Callable[..., T]) -> Callable[..., Callable[..., T]]:
     """Only the latest programs are kept.
 
     Each of a program's kernels takes memory mappings, of which Linux allows a process some 65,000.
@@ -67,7 +65,7 @@ def _programs(stages: Callable[..., T]) -> Callable[..., Callable[..., T]]:
     return for_shapes
 
 
-def on_device(results: T) -> T:
+def on_device[T](results: T) -> T:
     """What users get is JAX's arrays."""
     leaves, structure = jax.tree.flatten(results)
     on_host = [i for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)]

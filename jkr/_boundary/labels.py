@@ -24,8 +24,7 @@ def encode(labels: Any, num_classes: int | None, weights: Any) -> tuple[Any, np.
         raise ValueError(f"labels must have shape (n,); got {values.shape}")
     values = values.ravel()
     known = weights is not None and not is_traced(weights) and np.size(weights) == len(values)
-    absent = np.ravel(weights) == 0 if known else np.zeros(len(values), bool)
-    absent |= gaps.ravel()
+    absent = gaps.ravel() | (np.ravel(weights) == 0 if known else False)
     if absent.all() and len(absent):
         raise ValueError("labels must have a row that is not missing, and whose weight is not zero")
     if num_classes is not None:

@@ -6,7 +6,7 @@ Traced arrays stay as they are, since the user's own `jit` compiles for each sha
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,8 +14,6 @@ import numpy as np
 from jkr._core.numerics import is_traced
 from jkr._engine.data import Data
 from jkr._engine.tiles import grown, padded_size
-
-T = TypeVar("T")
 
 _QUERIES = (0, 1, 16, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144)
 _ROWS = (32, 128, 256, 512, 768, 1024, 1536)
@@ -30,7 +28,7 @@ class Batch(NamedTuple):
     def padded(self) -> "Batch":
         return Batch(grown(self.points, padded_size(len(self.points), _QUERIES, 8)), self.shape)
 
-    def restored(self, results: T) -> T:
+    def restored[T](self, results: T) -> T:
         """Drops the padding from flat results, and restores the user's batch axes."""
         m = math.prod(self.shape)
         if self.shape == (len(self.points),):
@@ -41,7 +39,7 @@ class Batch(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _unbatched(results: T, shape: tuple[int, ...]) -> T:
+def _unbatched[T](results: T, shape: tuple[int, ...]) -> T:
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), results)
 
 
@@ -59,7 +57,7 @@ def rows(data: Data, small: tuple[int, ...] = _ROWS, per_octave: int = 8) -> Dat
     return data
 
 
-def edited(edit: Callable[[Any], Any], results: T) -> T:
+def edited[T](edit: Callable[[Any], Any], results: T) -> T:
     """Maps `edit` over the arrays; in NumPy if it can, since JAX would compile even a slice."""
     leaves = jax.tree.leaves(results)
     if is_traced(*leaves):

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,11 @@ from jkr._core.compiling import own_settings
 from jkr._core.numerics import is_traced, is_under_jit
 from jkr._engine import backend
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 # The host keeps every digit of these, and so it must read them unless they are JAX's already.
 _DATA = ("X", "y", "labels", "targets", "weights", "groups")
 
 
-def where_the_data_lie(function: F) -> F:
+def where_the_data_lie[F: Callable[..., Any]](function: F) -> F:
     """Decorates a public function."""
     names = list(inspect.signature(function).parameters)
     data = _DATA if "X" in names else ("queries", "weights")
@@ -100,7 +98,9 @@ def _is_traceable(leaf: Any) -> bool:
     return is_float or isinstance(leaf, jax.Array | float | np.floating)
 
 
-def _program(function: F, structure: Any, static: tuple[Hashable, ...]) -> Callable[..., Any]:
+def _program[F: Callable[..., Any]](
+    function: F, structure: Any, static: tuple[Hashable, ...]
+) -> Callable[..., Any]:
     @jax.jit
     @functools.wraps(function, ("__name__",), ())
     def whole(arrays: dict[int, Any]) -> tuple[Any, Any]:

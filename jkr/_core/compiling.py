@@ -5,15 +5,13 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 from jax.sharding import Mesh
 
 from jkr._core import checks, devices
 from jkr._core.numerics import is_traced
-
-T = TypeVar("T")
 
 
 def static(**options: Any) -> Any:
@@ -22,7 +20,7 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Makes a class a frozen dataclass that JAX can flatten."""
     # JAX takes dataclasses with the same fields for one structure, and `jit` may then run the
     # program of one metric for another. A static field with the class's name tells them apart.
@@ -53,7 +51,7 @@ def own_settings() -> Iterator[None]:
         yield
 
 
-def refuse_gradients(inputs: T, function: str, instead: str) -> T:
+def refuse_gradients[T](inputs: T, function: str, instead: str) -> T:
     """`inputs`; but differentiating them raises, where stopping the gradient would give zeros."""
 
     def refuse(primals: Any, tangents: Any) -> Any:
@@ -72,7 +70,7 @@ def refuse_gradients(inputs: T, function: str, instead: str) -> T:
     return guard(inputs)
 
 
-def compiled(function: Callable[..., T]) -> Callable[..., T]:
+def compiled[T](function: Callable[..., T]) -> Callable[..., T]:
     """`jax.jit` with keyword-only arguments static, under `own_settings`.
 
     The result also takes `mesh=`, and then runs the function on every device of that mesh.

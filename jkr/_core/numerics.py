@@ -7,7 +7,7 @@ differently, and the guarded ones whose gradient stays finite.
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from scipy.linalg import get_lapack_funcs
 
-T = TypeVar("T")
-Array: TypeAlias = Any  # NumPy's or JAX's; no static type covers the operators of both
+type Array = Any  # NumPy's or JAX's; no static type covers the operators of both
 
 _IS_TRACER: dict[type, bool] = {}
 
@@ -76,7 +75,7 @@ def expand(mask: Any, array: Any) -> Any:
     return mask.reshape(mask.shape + (1,) * (array.ndim - mask.ndim))
 
 
-def nan_unless(good: Any, results: T) -> T:
+def nan_unless[T](good: Any, results: T) -> T:
     """Puts NaN in the float arrays of `results` wherever `good`, on their leading axes, fails."""
 
     def spoil(leaf: Any) -> Any:
@@ -91,7 +90,7 @@ def finite_rows(array: Any) -> Any:
     return namespace(array).isfinite(array).all(tuple(range(1, array.ndim)))
 
 
-def stop_gradient(tree: T) -> T:
+def stop_gradient[T](tree: T) -> T:
     return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
 
 
@@ -109,7 +108,7 @@ def unpermute(values: Any, order: Any) -> Any:
     return result
 
 
-def only(chosen: Any, rows: T) -> T:
+def only[T](chosen: Any, rows: T) -> T:
     """The chosen rows. Where that is traced, the others stay as zeros."""
     if is_traced(chosen):
         return jax.tree.map(lambda each: jnp.where(expand(chosen, each), each, 0), rows)
@@ -149,7 +148,7 @@ def cummax(values: Any) -> Any:
     return np.maximum.accumulate(values, -1)
 
 
-def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+def cond[T](condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     if is_traced(condition):
         return lax.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
@@ -164,14 +163,14 @@ def anywhere(condition: Any) -> Any:
 anywhere.def_vmap(lambda _size, _batched, condition: (anywhere(condition), False))
 
 
-def rarely(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+def rarely[T](condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """`cond`; but under `vmap`, `if_true` runs only when some member needs it."""
     if not is_traced(condition):
         return cond(condition, if_true, if_false)
     return cond(anywhere(condition), lambda: cond(condition, if_true, if_false), if_false)
 
 
-def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
+def while_loop[T](condition: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
     if is_traced(*jax.tree.leaves(state)):
         return lax.while_loop(condition, body, state)
     while condition(state):
@@ -179,7 +178,7 @@ def while_loop(condition: Callable[[T], Any], body: Callable[[T], T], state: T) 
     return state
 
 
-def scan(body: Callable[[T, Any], tuple[T, Any]], state: T, inputs: Any) -> tuple[T, Any]:
+def scan[T](body: Callable[[T, Any], tuple[T, Any]], state: T, inputs: Any) -> tuple[T, Any]:
     """`lax.scan`, or the same as a Python loop if `state` and `inputs` are concrete."""
     if is_traced(*jax.tree.leaves((state, inputs))):
         return lax.scan(body, state, inputs)

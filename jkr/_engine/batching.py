@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,12 +13,10 @@ from jkr._engine import backend
 from jkr._engine.stages import map_in_threads
 from jkr._engine.tiles import on_one_device
 
-T = TypeVar("T")
-
 _ALIVE = 4  # about how many arrays as large as a job's largest it holds at once
 
 
-def map_each(function: Callable[[Any], T], inputs: Any) -> T:
+def map_each[T](function: Callable[[Any], T], inputs: Any) -> T:
     """`function` over the first axis: on threads in a plain call, and else as the backend likes.
 
     A CPU takes the jobs in turn. An accelerator takes as many at once as its budget holds.

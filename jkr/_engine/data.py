@@ -6,7 +6,7 @@ which keeps the other results and their gradients clean, and are turned to NaN a
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,6 @@ from jkr._core.numerics import (
 )
 from jkr.kernels import Kernel
 from jkr.metrics import Metric
-
-T = TypeVar("T")
 
 PER_ROW = ("X", "y", "weights", "groups", "codes", "has_y")
 
@@ -102,7 +100,7 @@ class Data:
         """The weighted mean over the rows."""
         return safe_divide((expand(self.weights, values) * values).sum(0), self.weights.sum())
 
-    def checked(self, results: T) -> T:
+    def checked[T](self, results: T) -> T:
         """Makes every float NaN if the data were bad; by a product, so gradients are NaN too."""
         # Not a literal NaN, whose exp() XLA may fold to any number.
         one = namespace(self.valid).asarray(self.valid, self.weights.dtype)

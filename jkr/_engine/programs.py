@@ -6,7 +6,7 @@ again for the other backend only if it is lowered for that, as in an export for 
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
@@ -21,11 +21,10 @@ from jkr._core.numerics import is_traced
 from jkr._engine import backend
 from jkr._engine.batching import map_each
 
-T = TypeVar("T")
 Function = Callable[..., Any]
 
 
-def program(function: Callable[..., T], in_turn: bool = False) -> Callable[..., T]:
+def program[T](function: Callable[..., T], in_turn: bool = False) -> Callable[..., T]:
     """`compiled`, for the backend of the device that runs it, and with one budget under `vmap`.
 
     With `in_turn`, a CPU takes the members of a `vmap` one at a time.

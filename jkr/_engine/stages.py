@@ -12,7 +12,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -21,9 +21,6 @@ import threadpoolctl
 from jkr._core.compiling import compiled
 from jkr._core.numerics import is_traced
 from jkr._engine.backend import on_cpu
-
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 COMPILED_FROM = 4096  # rows or queries. With fewer, NumPy is done long before XLA has compiled
 _CORES = min(os.cpu_count() or 1, 8)  # more threads than that would queue for the interpreter
@@ -34,7 +31,7 @@ _BLAS_LOCK = threading.Lock()
 _blas_limits: list[Any] = []
 
 
-def stage(function: F) -> F:
+def stage[F: Callable[..., Any]](function: F) -> F:
     """Runs in NumPy if all its arrays are NumPy's, and is compiled if any is JAX's."""
     program = compiled(function)
 
@@ -47,7 +44,7 @@ def stage(function: F) -> F:
     return cast(F, call)
 
 
-def hot(function: F) -> F:
+def hot[F: Callable[..., Any]](function: F) -> F:
     """A stage that is always compiled. In a plain call its results come back in NumPy."""
     program = compiled(function)
 
@@ -84,7 +81,7 @@ def _blas() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-def to_numpy(tree: T) -> T:
+def to_numpy[T](tree: T) -> T:
     """Waits for the concrete arrays. On a CPU nothing is copied."""
     return jax.tree.map(lambda leaf: leaf if is_traced(leaf) else np.asarray(leaf), tree)
 
@@ -97,7 +94,9 @@ def _with_progress(steps: Any, count: int, what: str | None) -> Any:
     return tqdm(steps, desc=what, total=count)
 
 
-def map_in_threads(function: Callable[[Any], T], items: Sequence[Any], what: str | None) -> list[T]:
+def map_in_threads[T](
+    function: Callable[[Any], T], items: Sequence[Any], what: str | None
+) -> list[T]:
     """`[function(item) for item in items]`, on several cores. LAPACK and NumPy use only one."""
     threads, context = min(len(items), _free_cores.get()), contextvars.copy_context()
     with ThreadPoolExecutor(max(threads, 1)) as pool:
@@ -116,7 +115,7 @@ def _settings() -> Any:
     return jax.config.values, on_cpu()
 
 
-def repeat(step: Callable[[Any, T], T], state: T, count: Any, what: str) -> T:
+def repeat[T](step: Callable[[Any, T], T], state: T, count: Any, what: str) -> T:
     """`lax.fori_loop`; or in a plain call a Python loop, which shows its progress."""
     if is_traced(*jax.tree.leaves(state)):
         return jax.lax.fori_loop(0, count, step, state)

@@ -6,7 +6,7 @@ but distances. Through the cells, 64 neighbours reach any bandwidth.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -33,8 +33,6 @@ from jkr.auto.prepare import (
     values_at,
 )
 from jkr.metrics import Metric
-
-T = TypeVar("T")
 
 NEIGHBORS = 64
 _TILE = 256
@@ -148,7 +146,9 @@ def _distances_of_tile(shared: tuple[Index], tile: tuple[Array, Array]) -> Array
     return distances_at(*shared, *tile)
 
 
-def over_tiles(function: Callable[..., T], shared: Any, queries: Any, what: str | None = None) -> T:
+def over_tiles[T](
+    function: Callable[..., T], shared: Any, queries: Any, what: str | None = None
+) -> T:
     """Runs stages on tiles of `queries`. `shared` starts with the `Index`."""
     sites, m = shared[0].sites, len(jax.tree.leaves(queries)[0])
     d, k = sites.points[0].size, sites.y.shape[1]

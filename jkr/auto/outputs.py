@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from jkr._engine.batching import map_each
 from jkr._engine.data import Data
 from jkr.auto.model import Options
 from jkr.metrics import Linear, Metric, Scaled
-
-T = TypeVar("T")
 
 MOST_FITS = 16  # past this many outputs, neighbouring ones share a fit
 
@@ -38,7 +36,7 @@ def split(data: Data, options: Options) -> list[Data]:
     return [block(each) for each in blocks(data.y.shape[1], options)]
 
 
-def each(function: Callable[[Any], T], blocks: Sequence[Any]) -> tuple[T, ...]:
+def each[T](function: Callable[[Any], T], blocks: Sequence[Any]) -> tuple[T, ...]:
     """`map`. Traced blocks share one loop, so that the program does not grow with their number."""
     if len(blocks) == 1 or not is_traced(*jax.tree.leaves(blocks)):
         return tuple(map(function, blocks))

@@ -1,7 +1,7 @@
 """The first stage: scale the data, merge equal rows into sites, and say how to hold one row out."""
 
 import dataclasses
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,8 +15,6 @@ from jkr._engine.data import Data
 from jkr._engine.segments import segment_sum
 from jkr._engine.stages import stage
 from jkr.auto import gaps
-
-T = TypeVar("T")
 
 FOLDS = 16
 _HIGHEST_PEAK = 1e6  # in standard deviations of the other y
@@ -213,7 +211,7 @@ def validation_rows(y: Float[Array, "n k"]) -> int:
     return max(2**20 // max(y.shape[1], 16), 1024)
 
 
-def validation_part(rows: T, y: Float[Array, "n k"]) -> T:
+def validation_part[T](rows: T, y: Float[Array, "n k"]) -> T:
     """The first of the shuffled rows; or the first sites, which are theirs."""
     return jax.tree.map(lambda field: field[: validation_rows(y)], rows)
 

@@ -77,7 +77,7 @@ def estimates(line: Line, h: Array, width: Array, degree: int) -> Found:
         origin=kept(jnp.where(crowded, x[first], x), jnp.inf),
         offset=kept(jnp.where(crowded, offsets, 0)),
         pivot=kept(pivot),
-        grain=kept(crowded.astype(x.dtype) * jnp.finfo(x.dtype).eps),
+        grain=kept(crowded.astype(x.dtype) * (4 * jnp.finfo(x.dtype).eps)),
         values=lax.scan(spread, zeros, (jnp.arange(COUNT), jnp.stack(parts)))[0],
     )
     at = line.place
