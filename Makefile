@@ -59,7 +59,7 @@ clean:
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 12) else \
-		"jkr needs Python 3.12 or later: try make PYTHON=python3.15")'
+		"jkr needs Python 3.12 or later: try make PYTHON=python3.14")'
 	$(PYTHON) -m venv $(VENV)
 
 # pip installs, so that the user's pip settings hold. Dependency groups came with 25.1.

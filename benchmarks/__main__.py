@@ -13,6 +13,7 @@ from benchmarks import report
 SUITES = {
     "speed": False,
     "accelerator": False,
+    "million": False,
     "memory": False,
     "calls": False,
     "first_calls": False,

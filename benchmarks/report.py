@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-PACKAGES = ("jax", "numpy", "pykeops", "kernelsmooth", "statsmodels", "scikit-learn", "faiss-cpu")
+PACKAGES = "jax numpy pykeops kernelsmooth statsmodels scikit-learn faiss-cpu kdepy lightgbm"
 
 
 class Timing(NamedTuple):
@@ -36,7 +36,7 @@ def machine():
     with contextlib.suppress(OSError, IndexError):
         processor = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0]
     versions = [f"Python {platform.python_version()}"]
-    for package in PACKAGES:
+    for package in PACKAGES.split():
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
     device, processor = jax.devices()[0].device_kind, processor.strip(": \t")
