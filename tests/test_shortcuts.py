@@ -193,7 +193,7 @@ def test_a_gaussian_skips_most_blocks_but_no_loud_one():
     near, ones, h = np.arange(100, dtype=np.float32), np.ones(100, np.float32), np.float32([1])
     beyond = jax.jit(own_settings()(windows._beyond), static_argnums=0)
     kept = np.asarray(beyond(5e-6, near, near + 1, ones, ones + 1e12 * (near == 8), h)) <= 0
-    assert np.flatnonzero(kept).tolist() == [0, 1, 2, 3, 4, 5, 8]
+    assert np.flatnonzero(kept).tolist() == [0, 1, 2, 3, 4, 8]  # e^(−5²/2) = 3.7e-6, of 0.753
 
 
 @pytest.mark.parametrize("trait", ["normal", "long tails", "a copied column", "far clusters"])
