@@ -58,7 +58,7 @@ def estimate(
     """As `estimates.estimate`."""
 
     def on_query(rows: Data, view: View, h: Array) -> dict[str, Array]:
-        result = _at(rows, view, h, kernel, degree)
+        result = _at(rows, view, view.weigh(kernel, h, for_a_mean=degree == 0), degree)
         return {name: getattr(result, name) for name in fields}
 
     found = over_pairs(
@@ -94,7 +94,7 @@ def path(
 
     def on_query(rows: Data, view: View) -> Path:
         def at(h: Array) -> Path:
-            result = _at(rows, view, h, kernel, degree)
+            result = _at(rows, view, view.weigh(kernel, h), degree)
             return Path(result.mean, result.constant, result.mass)
 
         return lax.map(rematerialized(at), bandwidths)
@@ -130,8 +130,8 @@ def _lines(bandwidths: Array, data: Data, view: View) -> Path:
     return map_tiles(jax.vmap(at), bandwidths, 8)
 
 
-def _at(data: Data, view: View, h: Array, kernel: Kernel, degree: int) -> Estimate:
-    values, factor = view.weigh(kernel, h)
+def _at(data: Data, view: View, weighed: tuple[Array, Array], degree: int) -> Estimate:
+    values, factor = weighed
     sums = saved(total(values, data.weighted()))
     empty = sums[0] == 0
     # An empty ball takes every row alike: the mean of y, with no slope.

@@ -34,9 +34,9 @@ class View(NamedTuple):
     usable: Bool[Array, " n"] | None  # None if no row is left out
     unit: Array
 
-    def weigh(self, kernel: Kernel, h: Array) -> tuple[Array, Array]:
+    def weigh(self, kernel: Kernel, h: Array, for_a_mean: bool = False) -> tuple[Array, Array]:
         """K(ρ/h) at each row, as `(n,)` values and a factor common to them all."""
-        return weigh(kernel, self.distances, self.unit, h, self.usable)
+        return weigh(kernel, self.distances, self.unit, h, self.usable, for_a_mean)
 
 
 def over_tiles(
