@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkr._core.numerics import safe_divide
 from jkr._engine.gauss import nodes
 from jkr._engine.gauss.nodes import COUNT, FAR, PLACES, Asked, Found
 from jkr._engine.segments import run_sums
@@ -55,30 +54,30 @@ def estimates(line: Line, h: Array, width: Array, degree: int) -> Found:
     first = lax.cummax(jnp.where(starts, index, 0))
     last = lax.cummin(jnp.where(jnp.roll(starts, -1), index, size), reverse=True)
     crowded, span = last - first >= COUNT, x[last] - x[first]
-    t, rank = safe_divide(x - x[first], span), jnp.where(crowded, -1, index - first)
+    t, rank = jnp.where(crowded, (x - x[first]) / span, 0), jnp.where(crowded, -1, index - first)
     pivot = jnp.where(crowded, 0, (line.gaps / h).clip(-FAR, FAR))
 
     # A crowded cell's nodes take the places of its first eight sites, and the rest are dropped.
     is_kept = (index - first < COUNT) & (x < jnp.inf)
     slots = jnp.cumsum(is_kept, dtype=jnp.int32) - 1
     base, slot = slots[first].clip(0), jnp.where(is_kept, slots, size)
+    source = jnp.full(size, size - 1).at[slot].set(index, mode="drop")  # the last site is at inf
+    is_node, node = crowded[source], (source - first[source]) % COUNT
+    number = (jnp.cumsum(starts & crowded, dtype=jnp.int32) - 1).clip(0)  # among the crowded cells
+    whole = sum(nodes.share(t, k) for k in range(COUNT))
 
-    def kept(values: Array, fill: float = 0) -> Array:
-        return jnp.full_like(x, fill).at[slot].set(values, mode="drop")
+    def at_points(values: Array) -> Array:
+        scaled = jnp.where(crowded, values / whole, 0)[:, None]
+        parts = scaled * nodes.share(t[:, None], np.arange(COUNT))
+        at_nodes = run_sums(parts, number, size // COUNT + 1)
+        return jnp.where(is_node, at_nodes[number[source], node], values[source])
 
-    def spread(sums: list[Array], each: tuple[Array, Array]) -> tuple[list[Array], None]:
-        parts = (run_sums(values * each[1], base, size) for values in scaled)
-        return [total + jnp.roll(part, each[0]) for total, part in zip(sums, parts)], None
-
-    parts, whole = nodes.shares(t, rank)
-    scaled, zeros = [each / whole for each in line.values], [jnp.zeros_like(x)] * len(line.values)
-    offsets = span * jnp.asarray(PLACES, x.dtype)[(index - first) % COUNT]
     points = _Points(
-        origin=kept(jnp.where(crowded, x[first], x), jnp.inf),
-        offset=kept(jnp.where(crowded, offsets, 0)),
-        pivot=kept(pivot),
-        grain=kept(crowded.astype(x.dtype) * (4 * jnp.finfo(x.dtype).eps)),
-        values=lax.scan(spread, zeros, (jnp.arange(COUNT), jnp.stack(parts)))[0],
+        origin=jnp.where(is_node, x[first[source]], x[source]),
+        offset=jnp.where(is_node, span[source] * jnp.asarray(PLACES, x.dtype)[node], 0),
+        pivot=pivot[source],
+        grain=is_node.astype(x.dtype) * (4 * jnp.finfo(x.dtype).eps),
+        values=[at_points(each) for each in line.values],
     )
     at = line.place
     here = [jnp.where(crowded[at], -out, rest) for out, rest in zip(line.left_out, line.left_in)]

@@ -48,8 +48,8 @@ def _at_nodes(cell: Array, t: Array, values: list[Array]) -> tuple[Array, Array]
     below = jnp.floor(t * _BINS)
     index, above = (cell * _BINS + below).astype(jnp.int32), t * _BINS - below
 
-    parts, whole = nodes.shares(np.arange(_BINS + 1) / _BINS)
-    edges = (np.stack(parts) / whole).T
+    edges = nodes.share(np.arange(_BINS + 1)[:, None] / _BINS, np.arange(COUNT))
+    edges /= edges.sum(1, keepdims=True)
     level_and_rise = jnp.asarray(np.stack([edges[:-1], np.diff(edges, axis=0)]), t.dtype)
     columns = [*values, (values[0] > 0).astype(t.dtype)]
 

@@ -1,8 +1,8 @@
 """The Chebyshev nodes of a cell, and the estimates that follow from sums at them."""
 
-import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -33,17 +33,11 @@ class Found(NamedTuple):
     error: Float[Array, " m"]  # about the most by which `mean` is off, in sd(y); or NaN
 
 
-def shares(t: Any, rank: Any = -1) -> tuple[list[Any], Any]:
-    """How much of a site goes to each point of its cell, as numerators and their denominator.
-
-    Among nodes these are Lagrange's polynomials at `t`, in barycentric form.
-    """
-    xp, parts = namespace(t), []
-    for k, place in enumerate(PLACES.tolist()):
-        gap = xp.where(t == place, 1e-10, t - place)
-        weight = (-1) ** k * math.sqrt(place * (1 - place))
-        parts.append(xp.where(rank < 0, weight, 1.0 * (rank == k)) / xp.where(rank < 0, gap, 1))
-    return parts, sum(parts)
+def share(t: Any, node: Any) -> Any:
+    """Lagrange's polynomial for a node at `t`, in barycentric form: divide by its sum over all."""
+    xp, place = namespace(t), PLACES[node].astype(t.dtype)
+    weight = (-1) ** node * np.sqrt(PLACES[node] * (1 - PLACES[node]))
+    return weight.astype(t.dtype) / xp.where(t == place, 1e-10, t - place)
 
 
 def interpolation_error(u: Array) -> Array:
@@ -61,7 +55,8 @@ def answers(sums: list[Array], asked: Asked, width: Array, degree: int) -> Found
     """From the sums of `terms` at each point, and last their error. `width` is a cell's, over h."""
 
     def on_tile(tile: Asked) -> Found:
-        parts, whole = shares(tile.t, tile.rank)
+        parts = [jnp.where(tile.rank < 0, share(tile.t, k), tile.rank == k) for k in range(COUNT)]
+        whole = jax.tree.reduce(jnp.add, parts)
 
         def read(values: Array, parts: list[Array], whole: Array) -> Array:
             at = (values.at[tile.first + k] for k in range(COUNT))
