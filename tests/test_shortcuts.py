@@ -233,3 +233,21 @@ def test_a_gaussian_on_the_sphere(rng, middle, degrees, h):
     (X, queries), y = np.split(rounded(points), [250]), rounded(rng.normal(size=250))
     expected = reference.local_fit(X, y, queries, h, metric=reference.haversine).mean
     assert_close(jkr.kernel_estimate(X, y, queries, h, metric=metrics.haversine), expected)
+
+
+@pytest.mark.parametrize(("degree", "m"), [(0, 1), (1, 4)])
+def test_long_sums_of_tied_rows_do_not_drift(rng, degree, m):
+    x = np.round(rng.lognormal(2, 0.8, 400_000))
+    y, queries = np.round(x + 9 * rng.normal(size=len(x))) + 1e3 * (x > 150), np.arange(m) - 30.0
+    y[0] = -300  # so that the sums are far from 0
+    expected = gaussian_fits(x, y, queries, 16, np.ones(len(x)), degree)
+    found = jkr.kernel_estimate(x, y, queries, 16, degree=degree)
+    assert abs(found - expected).max() < 1e-5 * y.std()
+
+
+def test_a_glance_that_misses_the_nearest_rows_changes_nothing(rng):
+    x = rounded(np.sort(rng.uniform(size=N)))
+    y = rounded(np.sin(9 * x) + rng.normal(size=N))
+    for queries in ([-0.06, 0.0, 0.2, 0.31], [0.0, 0.9, 1.3, -0.3]):  # the first rows end at 0.25
+        expected = gaussian_fits(x, y, rounded(queries), 0.01, np.ones(N), 0)
+        assert_close(jkr.kernel_estimate(x, y, queries, 0.01), expected)

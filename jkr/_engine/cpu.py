@@ -14,6 +14,7 @@ from jkr._engine.backend import on_cpu
 from jkr.metrics import EARTH_RADIUS_KM
 
 NETWORK = 256  # the most scores that `roughly_smallest` sorts at once
+_LONG, _PART = 2**15, 2**11  # terms of a sum
 # Minimax for (2ᶠ − 1)/f on |f| ≤ 1/2, highest power first; relative error of 2ᶠ under 1e-7.
 _EXP2_POLYNOMIAL = (1.326472727e-3, 9.671513054e-3, 5.550733747e-2, 0.2402224208, 0.6931469776)
 _NEGLIGIBLE = -100.0  # in powers of two; products of smaller values would leave float32's range
@@ -29,6 +30,18 @@ def exp2(x: Array) -> Array:
     exponent = lax.bitcast_convert_type(whole + 12582912.0, jnp.int32) << 23
     bits = lax.bitcast_convert_type(1 + value, jnp.int32) + exponent
     return jnp.where(x < _NEGLIGIBLE, 0, lax.bitcast_convert_type(bits, jnp.float32))
+
+
+def in_parts(total: Callable[..., Array], *arrays: Array) -> Array:
+    """`total(*arrays)`, a sum over their last axis. XLA adds term after term, and in a long sum
+    of tied values every rounding leans the same way. So each part is summed on its own.
+    """
+    n = arrays[0].shape[-1]
+    if not on_cpu() or n <= _LONG:
+        return total(*arrays)
+    heads = (a[..., : n - n % _PART].reshape(*a.shape[:-1], n // _PART, _PART) for a in arrays)
+    parts = lax.optimization_barrier(jax.vmap(total, -2)(*heads))  # or XLA joins the two sums
+    return parts.sum(0) + total(*(a[..., n - n % _PART :] for a in arrays))
 
 
 def great_circle_squares(queries: Array, columns: Array) -> Array:

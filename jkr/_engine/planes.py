@@ -16,6 +16,7 @@ from jkr._engine.data import Data
 from jkr._engine.leave_out import LeftOut
 from jkr._engine.pairs import View, over_pairs
 from jkr._engine.tiles import map_queries
+from jkr._engine.weighing import total
 from jkr.kernels import gaussian
 from jkr.metrics import Embedded
 
@@ -54,7 +55,7 @@ def estimates(
     place[:, : 1 + d] = np.maximum(place[:, : 1 + d], place[:, : 1 + d].T)
 
     def summed(_: Data, view: View, h: Array) -> Array:
-        return view.weigh(gaussian, h)[0] @ products
+        return total(view.weigh(gaussian, h)[0], products)
 
     def solved(sums: Array, query: Array) -> tuple[Array, Array]:
         moments = (sums / sums[0])[place]

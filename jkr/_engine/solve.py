@@ -15,7 +15,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
 from jkr._core.numerics import anywhere, safe_divide, safe_sqrt
-from jkr._engine.cpu import lapack
+from jkr._engine.cpu import in_parts, lapack
 
 
 class Polynomial(NamedTuple):
@@ -79,7 +79,7 @@ def line_by_moments(
     products = jnp.stack([weights, *(weights * each for each in (*linear, *y, *pairs))])
 
     def solve(values: Array) -> tuple[Array, Array, Array]:
-        sums = products @ values
+        sums = in_parts(jnp.matmul, products, values)
         first, second = jnp.split(safe_divide(sums[1:], sums[0], jnp.nan), [d + len(y)])
         second, centre = second.reshape(d, -1), first[:d] + pivot
         spread, sizes = second - first[:d, None] * first, lax.stop_gradient(jnp.diag(second))
@@ -158,14 +158,14 @@ _known_inverse.defjvps(
 
 def _mean(shares: Array, values: Array) -> Array:
     if 0 < len(values) <= 4:
-        return jnp.stack([(shares * row).sum() for row in values])
-    return values @ shares
+        return jnp.stack([in_parts(jnp.sum, shares * row) for row in values])
+    return in_parts(jnp.matmul, values, shares)
 
 
 def _gram(shares: Array, left: Array, right: Array) -> Array:
     if len(left) <= 2:
         return jnp.stack([_mean(shares * row, right) for row in left])
-    return (shares * left) @ right.T
+    return in_parts(jnp.inner, shares * left, right)
 
 
 def _combine(coefficients: Array, features: Array) -> Array:

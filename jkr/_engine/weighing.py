@@ -10,7 +10,7 @@ from jax import Array, lax
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import anywhere, safe_divide
 from jkr._engine.backend import on_cpu
-from jkr._engine.cpu import exp2
+from jkr._engine.cpu import exp2, in_parts
 from jkr._engine.distances import Distances
 from jkr._engine.tiles import saved
 from jkr.kernels import Kernel
@@ -35,7 +35,7 @@ def _decay_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 @jax.custom_jvp
 def total(values: Array, columns: Array) -> Array:
     """`values @ columns`, for one query's `(n,)` kernel values."""
-    return values @ columns
+    return in_parts(jnp.inner, values, columns.T)
 
 
 @total.defjvp
@@ -48,7 +48,7 @@ def _total_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         first = tangents[0] @ columns
     # The barrier keeps the backward matmul in the orientation that is quick.
     second = lax.optimization_barrier(tangents[1].T) @ values
-    return values @ columns, first + second
+    return total(values, columns), first + second
 
 
 def weigh(
