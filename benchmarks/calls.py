@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import tempfile
 import time
 import warnings
 from functools import partial
@@ -155,6 +156,12 @@ def adapter(name, method):
     return job
 
 
+def stored(model):
+    with tempfile.TemporaryDirectory() as folder:
+        jkr.save(f"{folder}/model.npz", model)
+        return jkr.load(f"{folder}/model.npz")
+
+
 GRID = np.geomspace(0.5, 4, 16)
 LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 K = kernels
@@ -282,6 +289,8 @@ def cases():
     yield "predict_slope", with_model(jkr.predict_slope), floor, (M, 1, 500)
     yield "loo_predict", with_model(lambda m, _: jkr.loo_predict(m)), own_floor, (M, 1, 1)
     yield "feature_importance", with_model(lambda m, _: jkr.feature_importance(m)), floor, (M, 8, 1)
+    yield "encode", with_model(jkr.encode), floor, (M, 8, M)
+    yield "save and load", with_model(lambda m, _: stored(m)), floor, (M, 8, 1)
     yield "fit_classifier", on_rows(lambda X, y: jkr.fit_classifier(X, y > 0)), own_floor, (S, 1, 1)
     yield "predict_labels", with_model(jkr.predict_labels, True), floor, (S, 1, M)
     yield (

@@ -224,11 +224,8 @@ def _one_field(
     def in_full(asked: Batch) -> Array:
         return answer(_field, data, asked, h, kernel, mesh=mesh, **static)
 
-    if (
-        is_one_mean
-        and mesh is None
-        and estimates.is_interpolated(data, len(asked.points), 1, kernel, degree)
-    ):
+    is_interpolated = estimates.is_interpolated(data, len(asked.points), 1, kernel, degree)
+    if is_one_mean and is_interpolated and mesh is None:
         return first_try(_mean_on_a_grid, in_full, data, asked, h, degree=degree)
     return in_full(asked)
 

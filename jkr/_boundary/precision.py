@@ -53,10 +53,8 @@ def of_y(data: Data) -> Array:
     """The spacing of floats at the level of y, over the sd of y; the worst among the outputs."""
     y, level, weights = stop_gradient((data.y, data.level, data.weights))
     xp = namespace(y)
-    mean, square = (
-        safe_divide(weights @ each, weights.sum()) for each in (y, y * y)
-    )  # y starts near 0
-    sd = safe_sqrt(square - mean**2)
+    mean, square = (safe_divide(weights @ each, weights.sum()) for each in (y, y * y))
+    sd = safe_sqrt(square - mean**2)  # y starts near 0
     step = xp.nextafter(abs(level), np.inf) - abs(level)
     # A y that varies only by the rounding of a float64 is a constant.
     return xp.max(xp.where(sd > 1e-6 * step, safe_divide(step, sd), 0), initial=0)

@@ -40,17 +40,13 @@ def estimates(
     assert isinstance(data.metric, Embedded)
     centre = column_moments(data.X, data.weights)[0]
     rows, asked = (data.metric.embed(each - centre) for each in (data.X, queries))
-    spread, (level, sd) = (
-        column_moments(rows, data.weights)[1],
-        mean_and_sd(data.y, data.weights[:, None]),
-    )
+    spread = column_moments(rows, data.weights)[1]
+    level, sd = mean_and_sd(data.y, data.weights[:, None])
     x, y, d = safe_divide(rows, spread), safe_divide(data.y - level, sd), rows.shape[1]
     z = jnp.hstack([jnp.ones((len(x), 1)), x, y])
     i, j = np.triu_indices(1 + d, m=z.shape[1])
-    products, place = (
-        data.weights[:, None] * z[:, i] * z[:, j],
-        np.zeros((1 + d, z.shape[1]), np.int32),
-    )
+    products = data.weights[:, None] * z[:, i] * z[:, j]
+    place = np.zeros((1 + d, z.shape[1]), np.int32)  # of each moment among the products
     place[i, j] = np.arange(len(i))
     place[:, : 1 + d] = np.maximum(place[:, : 1 + d], place[:, : 1 + d].T)
 
@@ -64,10 +60,9 @@ def estimates(
         right = jnp.hstack([offset[:, None], covariances[:, d:]])
         solution = lapack(jnp.linalg.solve, covariances[:, :d], right)
         gains = 1 + jnp.linalg.norm(sizes[:, None] * solution, axis=0)
-        error = (
-            8 * jnp.finfo(sums.dtype).eps * gains[0] * (gains[1:] + abs(means[d:])).max(initial=0)
-        )
-        return level + sd * (means[d:] + offset @ solution[:, 1:]), error
+        condition = gains[0] * (gains[1:] + abs(means[d:])).max(initial=0)
+        value = means[d:] + offset @ solution[:, 1:]
+        return level + sd * value, 8 * jnp.finfo(sums.dtype).eps * condition
 
     sums = over_pairs(summed, data, queries, h, left_out=left_out, gaussian_h=h)
     return map_queries(solved, sums, safe_divide(asked, spread), floats=4 * place.size)

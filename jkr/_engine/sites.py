@@ -33,9 +33,8 @@ def is_a_line(data: Data) -> bool:
 
 def stretch(data: Data) -> Array:
     """ρ(a, b) / |a − b|."""
-    return lax.stop_gradient(distances_to(data.metric, jnp.zeros((1, 1)), jnp.ones((1, 1, 1))))[
-        0, 0
-    ]
+    distance = distances_to(data.metric, jnp.zeros((1, 1)), jnp.ones((1, 1, 1)))
+    return lax.stop_gradient(distance[0, 0])
 
 
 def present_x(data: Data) -> Float[Array, " n"]:
