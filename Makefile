@@ -5,7 +5,7 @@ VENV ?= .venv-$(VERSION)
 BIN := $(VENV)/bin
 GROUPS := demo dev docs peers
 
-# Compiling is most of the tests' time, and these take a quarter off it.
+# Compiling is most of the tests' time, and these flags shorten it.
 test test-floors: export XLA_FLAGS += --xla_cpu_parallel_codegen_split_count=1 --xla_backend_optimization_level=1
 
 .PHONY: demo test test-floors docs notebooks lint format benchmark accelerator lock clean

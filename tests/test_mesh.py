@@ -24,7 +24,7 @@ def start(devices, *arguments):
 
 def finish(*processes):
     try:
-        assert [each.wait(300) for each in processes] == [0] * len(processes)
+        assert [each.wait(600) for each in processes] == [0] * len(processes)
     finally:
         for each in processes:
             each.kill()

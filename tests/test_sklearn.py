@@ -14,6 +14,8 @@ from test_fit import curve, table, wave
 
 from jkr.sklearn import KernelClassifier, KernelRegressor, MetricLearner
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": (
         "a weight multiplies a row's vote and its error, while a repeated row is also drawn more "

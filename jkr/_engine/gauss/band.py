@@ -82,7 +82,8 @@ def estimates(line: Line, h: Array, width: Array, degree: int) -> Found:
     at = line.place
     here = [jnp.where(crowded[at], -out, rest) for out, rest in zip(line.left_out, line.left_in)]
     asked = Asked(base[at], t[at], rank[at], pivot[at], here)
-    return nodes.answers(_meet(points, slots[-1] + 1, h, degree), asked, width / h, degree)
+    widest = jnp.where(crowded, span, 0).max()
+    return nodes.answers(_meet(points, slots[-1] + 1, h, degree), asked, widest / h, degree)
 
 
 def _meet(points: _Points, count: Array, h: Array, degree: int) -> list[Array]:
