@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pytest
 from scipy.spatial.distance import pdist
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsRegressor
