@@ -10,8 +10,6 @@ import pytest
 
 import jkr
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 TRAITS = ("wild cells", "ties", "long tails", "tiny n", "huge offsets", "extreme weights")
 REPLICATES = 6  # of the noise, since one fit's error is itself noisy
 

@@ -14,8 +14,6 @@ from support import assert_close, jitted, sample
 import jkr
 from jkr import Status, kernels, metrics, rules
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 X = np.arange(10.0)
 Y = 2 * X + 1
 

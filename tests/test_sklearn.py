@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 import pandas as pd
-import pytest
 from scipy.spatial.distance import pdist
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsRegressor
@@ -14,8 +13,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from test_fit import curve, table, wave
 
 from jkr.sklearn import KernelClassifier, KernelRegressor, MetricLearner
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": (

@@ -17,8 +17,6 @@ from test_fit import GRID, curve, mean
 import jkr
 from jkr import Status, vsm
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 LINE = np.arange(48.0)
 HOURS = pd.date_range("2021-03-01", periods=48, freq="h")
 

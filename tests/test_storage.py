@@ -19,8 +19,6 @@ from support import assert_close, enable_x64
 import jkr
 from jkr.auto import storage
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 CASES = cases()
 LINE = np.arange(20.0)
 

@@ -19,8 +19,6 @@ import jkr
 from jkr import Status
 from jkr.auto import prepare
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 LINE = np.arange(40.0)
 
 
