@@ -7,7 +7,7 @@ differently, and the guarded ones whose gradient stays finite.
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,8 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from scipy.linalg import get_lapack_funcs
 
-type Array = Any  # NumPy's or JAX's; no static type covers the operators of both
+# NumPy's or JAX's; no static type covers the operators of both. jaxtyping 0.3.0 refuses `type`.
+Array: TypeAlias = Any  # noqa: UP040
 
 _IS_TRACER: dict[type, bool] = {}
 
