@@ -49,11 +49,11 @@ def sample(n, d, m, kind):
 
 
 def floor(a, rows_are_queries=False):
-    """The least that meeting every pair can cost: a matmul, and a minimum."""
+    """The least that meeting every pair can cost: a matmul, and a sum."""
     X, queries = jnp.asarray(a.X, float), jnp.asarray(a.X if rows_are_queries else a.queries, float)
     tile = max(1, min(len(queries), 2_600_000 // len(X)))
     return partial(
-        jax.jit(lambda X, Q: jax.lax.map(lambda q: (X @ q).min(), Q, batch_size=max(tile, 32))),
+        jax.jit(lambda X, Q: jax.lax.map(lambda q: (X @ q).sum(), Q, batch_size=max(tile, 32))),
         X,
         queries,
     )
