@@ -1,4 +1,4 @@
-"""A million rows, and ten thousand small fits. Each fit runs in a fresh process, for its memory."""
+"""A million rows, and a thousand small fits. Each fit runs in a fresh process, for its memory."""
 
 import runpy
 from functools import partial
@@ -14,7 +14,7 @@ GRID = np.linspace(0.01, 0.99, POINTS)
 
 
 def run(options):
-    small, large, curves = (500, 5_000, 8) if options.smoke else (100_000, 1_000_000, 10_000)
+    small, large, curves = (500, 5_000, 8) if options.smoke else (100_000, 1_000_000, 1_000)
     path = str(options.shared.resolve() / "problems.py")
     report.table(
         "Ripple: a fit and 10,000 predictions",

@@ -2,6 +2,7 @@
 
 import sys
 
+import jax
 import numpy as np
 from scipy.optimize import brentq
 from scipy.spatial.distance import cdist
@@ -66,7 +67,7 @@ def _race(n, m, d, repeats):
     K = np.exp(-squared / (2 * h**2))
     exact = K @ y / K.sum(1)
 
-    rule = jkr.rules.plug_in(X, y)
+    rule = jax.block_until_ready(jkr.rules.plug_in(X, y))
     jobs = {
         ESTIMATE: lambda: jkr.kernel_estimate(X, y, queries, h),
         SELECT: lambda: jkr.select_bandwidth(X, y, queries, rule),

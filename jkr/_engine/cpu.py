@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkr._core.numerics import is_traced, safe_sqrt
+from jkr._core.numerics import anywhere, is_traced, safe_sqrt
 from jkr._engine.backend import on_cpu
-from jkr.metrics import EARTH_RADIUS_KM
+from jkr.metrics import EARTH_RADIUS_KM, haversine
 
 NETWORK = 256  # the most scores that `roughly_smallest` sorts at once
 _LONG, _PART = 2**15, 2**11  # terms of a sum
@@ -44,19 +44,41 @@ def in_parts(total: Callable[..., Array], *arrays: Array) -> Array:
     return parts.sum(0) + total(*(a[..., n - n % _PART :] for a in arrays))
 
 
-def great_circle_squares(queries: Array, columns: Array) -> Array:
-    """`haversine.squared` from `(m, 2)` to `(2, n)`, by polynomials, which XLA vectorises."""
+def great_circles(X: Array) -> Callable[[Array, Array], Array]:
+    """`haversine.squared` from queries to the rows, by polynomials, which XLA vectorises.
 
-    def cosine(latitude: Array) -> Array:
-        return jnp.where(abs(latitude) <= 90, jnp.cos(jnp.radians(latitude)), jnp.nan)
+    The result takes the queries, and a tolerance in km². Chords are quicker than angles, but
+    their ends are rounded by a metre or two.
+    """
 
-    def haversine(degrees: Array) -> Array:
+    def on_earth(points: Array, values: Array) -> Array:
+        return jnp.where(abs(points[:, 0]) <= 90, values, jnp.nan)
+
+    def cosines(points: Array) -> Array:
+        return on_earth(points, jnp.cos(jnp.radians(points[:, 0])))
+
+    def halved(points: Array) -> Array:
+        return on_earth(points, haversine.coordinates(points).T) / (2 * EARTH_RADIUS_KM)
+
+    def hav(degrees: Array) -> Array:
         return degrees**2 * _horner(_HAVERSINE, degrees**2)
 
-    rise, turn = (columns[i] - queries[:, i, None] for i in range(2))
-    turn -= 360 * lax.round(turn * (1 / 360), lax.RoundingMethod.TO_NEAREST_EVEN)
-    half = haversine(rise) + cosine(queries[:, :1]) * cosine(columns[0]) * haversine(turn)
-    return half * _horner(_ARC, safe_sqrt(1 - half))
+    def squared_arc(half: Any) -> Array:
+        return half * _horner(_ARC, safe_sqrt(1 - half))
+
+    angles, row_cosines, ends = X.T, cosines(X), halved(X)
+
+    def by_angles(queries: Array) -> Array:
+        rise, turn = (angles[i] - queries[:, i, None] for i in range(2))
+        turn -= 360 * lax.round(turn * (1 / 360), lax.RoundingMethod.TO_NEAREST_EVEN)
+        return squared_arc(hav(rise) + cosines(queries)[:, None] * row_cosines * hav(turn))
+
+    def by_chords(queries: Array) -> Array:
+        return squared_arc(sum((a - b[:, None]) ** 2 for a, b in zip(ends, halved(queries))))
+
+    return lambda queries, tolerance: lax.cond(
+        anywhere(tolerance < 1), by_angles, by_chords, queries
+    )
 
 
 def _interpolant(function: Callable[[Any], Any], degree: int, end: float) -> list[float]:

@@ -11,7 +11,7 @@ from jaxtyping import Float, Shaped
 from jkr._core.compiling import own_settings
 from jkr._core.numerics import anywhere, namespace, safe_divide, safe_sqrt, stop_gradient, sum_last
 from jkr._engine.backend import on_cpu, tile_size
-from jkr._engine.cpu import great_circle_squares
+from jkr._engine.cpu import great_circles
 from jkr._engine.stages import hot
 from jkr._engine.tiles import map_tiles
 from jkr.metrics import Embedded, Euclidean, Haversine, Metric, Periodic
@@ -39,6 +39,8 @@ class Space:
         self.floats = max(len(X), X.size // 8)
         self.has_matmul = isinstance(metric, Embedded) and X.shape[1] > 2 and not alone
         self._columns = jnp.moveaxis(self._in_units(X), 0, -1)
+        by_polynomials = type(metric) is Haversine and on_cpu() and X.dtype == jnp.float32
+        self._great_circles = great_circles(X) if by_polynomials else None
         if isinstance(metric, Embedded):
             self._centre = _robust_centre(lax.stop_gradient(X))
             rows = self._embedded(X)
@@ -57,8 +59,8 @@ class Space:
 
     def within(self, queries: Array, tolerance: Array) -> Distances:
         """Distances whose squares are right to `tolerance`: by matmul if that is good enough."""
-        if type(self.metric) is Haversine and on_cpu() and queries.dtype == jnp.float32:
-            squares = great_circle_squares(queries, self._columns)
+        if self._great_circles is not None:
+            squares = self._great_circles(queries, tolerance)
             return Distances(safe_sqrt(squares), squares)
         if not isinstance(self.metric, Embedded):
             return self.exact(queries)
