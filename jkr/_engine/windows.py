@@ -25,10 +25,6 @@ from jkr._engine.distances import Space
 from jkr._engine.ranking import smallest
 from jkr._engine.tiles import map_queries, rematerialized
 
-# In blocks. Each size is more to compile, which only a Gaussian's large windows repay.
-_COMPACT_WINDOWS = (16, 64, 256, 1024, 4096, 16384)
-_GAUSSIAN_WINDOWS = (32, 64, 128, 256, 512, 724, 1024, 1448, 2048, 4096, 8192)
-
 # Given rows and their leave-out labels, a function of a tile.
 Against = Callable[[Data, Array | None], Callable[[Any], Any]]
 
@@ -81,7 +77,7 @@ def over_windows(
         return against(rows, window(labels.T[blocks % n], jnp.full(len(labels), -1)).T)(tile)
 
     # Shapes are static, so each tile takes the smallest of a few windows that holds its blocks.
-    sizes = _COMPACT_WINDOWS if reach.negligible is None else _GAUSSIAN_WINDOWS
+    sizes = (16 * 4**i if reach.negligible is None else 32 * 2**i for i in range(16))
     capacities = [size for size in sizes if size <= len(blocks) // 3]
     branches = [functools.partial(through, each) for each in capacities] + [lambda *a: dense(a[-1])]
 

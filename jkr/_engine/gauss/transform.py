@@ -50,7 +50,7 @@ def estimates(
     widths = jnp.minimum(bandwidths, jnp.where(jnp.ptp(x) > 0, jnp.ptp(x) / 6, jnp.inf))
 
     def on_the_grid(each: tuple[Array, Array]) -> Found:
-        return grid.estimates(x, values, asked, list(own.T[:-1]), *each, degree, tolerance)
+        return grid.estimates(x, values, asked, list(own.T[:-1]), *each, degree)
 
     found = lax.map(on_the_grid, (bandwidths, widths))
     passes = len(bandwidths) * (1 + 3 * degree)  # for each query that must meet all the rows
