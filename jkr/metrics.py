@@ -183,7 +183,10 @@ class Linear(Embedded):
     A: Array
 
     def squared(self, a: Array, b: Array) -> Array:
-        return (self.embed(a - b) ** 2).sum()
+        if self.A.size > 36:  # a smaller product is written out, and fuses over the pairs
+            return (self.embed(a - b) ** 2).sum()
+        parts = (_sum_columns(lambda a, b, w: w * (a - b), a, b, row) for row in self.A)
+        return sum(map(jnp.square, parts), jnp.zeros(()))
 
     def embed(self, points: Array) -> Array:
         return points @ self.A.T

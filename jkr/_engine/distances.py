@@ -16,6 +16,8 @@ from jkr._engine.stages import hot
 from jkr._engine.tiles import map_tiles
 from jkr.metrics import Embedded, Euclidean, Haversine, Metric, Periodic
 
+_FEW_COLUMNS = 5  # in which differences are quicker than a matmul
+
 
 class Distances(NamedTuple):
     """ρ, and (ρ/unit)². A formula reads the one it needs, and XLA drops the other."""
@@ -37,7 +39,7 @@ class Space:
         self.unit = _typical_power_of_two(X) if isinstance(metric, Euclidean) else jnp.ones(())
         # What `exact` holds for a query. Its forward pass fuses over columns; a gradient cannot.
         self.floats = max(len(X), X.size // 8)
-        self.has_matmul = isinstance(metric, Embedded) and X.shape[1] > 2 and not alone
+        self.has_matmul = isinstance(metric, Embedded) and X.shape[1] > _FEW_COLUMNS and not alone
         self._columns = jnp.moveaxis(self._in_units(X), 0, -1)
         by_polynomials = type(metric) is Haversine and on_cpu() and X.dtype == jnp.float32
         self._great_circles = great_circles(X) if by_polynomials else None

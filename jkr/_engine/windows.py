@@ -49,7 +49,8 @@ def over_windows(
 ) -> Any:
     """What `against(data, labels)(tiled)` gives, if rows beyond `reach` get no weight."""
     n, m = len(data.X), len(queries)
-    blocks = _blocks(data.X, max(32, 2 ** round(math.log2(n) / 2 - 3)))
+    finer = data.X.shape[1] > 2  # a block is wider in more columns, and lets in more far rows
+    blocks = _blocks(data.X, max(32, 2 ** round(math.log2(n) / 2 - 3 - finer)))
     X, y = data.X[blocks % n], data.y[blocks % n]
     weights = jnp.where(blocks < n, data.weights[blocks % n], 0)
     centres, radii = _balls(data, X)

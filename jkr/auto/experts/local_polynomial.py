@@ -1,16 +1,17 @@
 """Epanechnikov local polynomials of degree 0, 1 and 2, at k-nearest-neighbour bandwidths."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
-from jkr._core.numerics import Array, namespace, safe_divide, scan
+from jkr._core.numerics import Array, is_traced, namespace, safe_divide, scan
+from jkr._engine.backend import tile_size
 from jkr._engine.cpu import monomials
 from jkr._engine.stages import stage
+from jkr._engine.tiles import on_one_device
 from jkr.auto.experts import Estimates
 from jkr.auto.neighborhoods import Neighborhood
 
@@ -30,7 +31,7 @@ def experts_on_a_level(axes: int) -> int:
 
 @stage
 def on_sites(sites: Neighborhood) -> Estimates:
-    return _at_each_bandwidth(sites, on_cells=False)
+    return _in_tiles(sites, on_cells=False)
 
 
 @stage
@@ -38,8 +39,17 @@ def on_cells(cells: Neighborhood) -> Estimates:
     """The experts of each level in turn."""
     m, levels = cells.indices.shape[:2]
     flat = jax.tree.map(lambda field: field.reshape(m * levels, *field.shape[2:]), cells)
-    found = _at_each_bandwidth(flat, on_cells=True)
+    found = _in_tiles(flat, on_cells=True)
     return jax.tree.map(lambda field: field.reshape(m, -1, *field.shape[2:]), found)
+
+
+def _in_tiles(near: Neighborhood, on_cells: bool) -> Estimates:
+    on_tile = functools.partial(_at_each_bandwidth, on_cells=on_cells)
+    if not is_traced(near.y):
+        return on_tile(near)
+    _, J, p = near.offsets.shape
+    floats = 4 * len(_neighbor_counts(p, on_cells)) * len(_exponents(p)) * J
+    return on_one_device(on_tile, near, tile_size(floats))
 
 
 def _at_each_bandwidth(near: Neighborhood, on_cells: bool) -> Estimates:
@@ -65,51 +75,20 @@ def _at_each_bandwidth(near: Neighborhood, on_cells: bool) -> Estimates:
     scales = xp.stack([narrowing**power for power in powers.tolist()])
     last_terms = np.flatnonzero(np.diff(powers, append=3))  # of each degree
 
-    def solve(gram: Array) -> Array:
-        """From `(P, P, m·H)`, the `(degrees, P, m·H)` coefficients of each fit's weights ℓ."""
-        ridge = xp.where(powers[:, None] > 0, penalties + 1e-5 * gram[0, 0], gram[0, 0] == 0)
-        eye = np.eye(len(gram), dtype=gram.dtype)[..., None]
-        return _first_columns(gram * scales[:, None] * scales + eye * ridge)[last_terms] * scales
-
-    few = len(powers) <= 6 and y.shape[2] <= 2
-    means, variances = (_by_moments if few else _by_smoothers)(kernel, linear, y, weights, solve)
-    return Estimates(means, variances, xp.tile(h, len(last_terms)))
-
-
-def _by_smoothers(
-    kernel: Array, linear: Array, y: Array, weights: Array, solve: Callable[[Array], Array]
-) -> tuple[Array, Array]:
-    """The fits' means and variances, from each one's weight on each neighbour."""
-    xp, (m, H, J), p = namespace(kernel), kernel.shape, linear.shape[1]
-    squares, P = monomials(linear, _exponents(p)[1 + p :]), len(_exponents(p))
+    (m, H, J), P = kernel.shape, len(powers)
+    squares = monomials(linear, exponents[powers == 2])
     features = xp.hstack([xp.ones_like(kernel[:, :1]), linear, squares])
     weighted = (kernel[:, :, None] * features[:, None]).reshape(m, H * P, J)
     gram = (weighted @ features.swapaxes(1, 2)).reshape(m * H, P * P).T.reshape(P, P, m * H)
-    columns = solve(gram).reshape(-1, P, m, H).transpose(2, 0, 3, 1).reshape(m, -1, P)
+    ridge = xp.where(powers[:, None] > 0, penalties + 1e-5 * gram[0, 0], gram[0, 0] == 0)
+    gram = gram * scales[:, None] * scales + np.eye(P, dtype=gram.dtype)[..., None] * ridge
+
+    # Each fit weighs the neighbours by its kernel times a polynomial, with these coefficients.
+    columns = _first_columns(gram)[last_terms] * scales
+    columns = columns.reshape(-1, P, m, H).transpose(2, 0, 3, 1).reshape(m, -1, P)
     smoothers = ((columns @ features).reshape(m, -1, H, J) * kernel[:, None]).reshape(m, -1, J)
-    return smoothers @ y, (smoothers**2 @ safe_divide(1, weights)[..., None])[..., 0]
-
-
-def _by_moments(
-    kernel: Array, linear: Array, y: Array, weights: Array, solve: Callable[[Array], Array]
-) -> tuple[Array, Array]:
-    """The same from one matmul, which is quicker while the terms and the outputs are few."""
-    xp, (m, H, J), p, k = namespace(kernel), kernel.shape, linear.shape[1], y.shape[2]
-    distinct, place = _moments(p, k)
-    products = monomials(linear, distinct[:, :p]) * monomials(y.swapaxes(1, 2), distinct[:, p:])
-    again = xp.where(
-        np.arange(2)[:, None, None] > 0, (kernel * safe_divide(1, weights)[:, None])[:, None], 1
-    )
-    sums = (kernel[:, None] * again).reshape(m, 2 * H, J) @ products.swapaxes(1, 2)
-    P, sums = len(place), sums.reshape(m, 2, H, -1)
-    once, twice = (sums[:, half].reshape(m * H, -1).T[place] for half in range(2))
-    # Sums that are written out, term by term, are what XLA vectorises.
-    columns = solve(once[:, :P]).swapaxes(0, 1)
-    means = sum(column[:, None] * each for column, each in zip(columns, once[:, P:]))
-    pairs = zip(*np.triu_indices(P))
-    variances = sum((1 + int(i < j)) * columns[i] * columns[j] * twice[i, j] for i, j in pairs)
-    variances = xp.maximum(variances, 0).reshape(-1, m, H).swapaxes(0, 1).reshape(m, -1)
-    return xp.reshape(means, (-1, k, m, H)).transpose(2, 0, 3, 1).reshape(m, -1, k), variances
+    variances = (smoothers**2 @ safe_divide(1, weights)[..., None])[..., 0]
+    return Estimates(smoothers @ y, variances, xp.tile(h, len(last_terms)))
 
 
 @functools.cache
@@ -117,15 +96,6 @@ def _exponents(p: int) -> np.ndarray:
     """`(P, p)`: the power of each offset in each term, by rising degree."""
     linear, (i, j) = np.eye(p, dtype=int), np.triu_indices(min(p, _QUADRATIC_AXES))
     return np.vstack([np.zeros((1, p), int), linear, linear[i] + linear[j]])
-
-
-@functools.cache
-def _moments(p: int, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """The exponents of the distinct moments of offsets and y; and their places in the equations."""
-    terms, outputs = np.pad(_exponents(p), ((0, 0), (0, k))), np.eye(k, p + k, p, int)
-    wanted = (terms[:, None] + np.vstack([terms, outputs])).reshape(-1, p + k)
-    distinct, place = np.unique(wanted, axis=0, return_inverse=True)
-    return distinct, place.reshape(len(terms), -1)
 
 
 def _first_columns(gram: Float[Array, "P P batch"]) -> Float[Array, "P P batch"]:
