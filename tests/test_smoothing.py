@@ -90,6 +90,17 @@ def test_metrics(name):
     assert_fit(fit, reference.local_fit(rows, Y, queries, h, metric=plain, degree=degree), degree)
 
 
+@pytest.mark.parametrize(("rank", "d"), [(3, 3), (6, 6), (7, 6), (9, 5)])
+def test_a_linear_map_of_any_size(rng, rank, d):
+    rows, y, queries, _ = sample(d=d)
+    matrix = rounded(rng.normal(size=(rank, d)) / rank)
+    for kernel in ("gaussian", "epanechnikov"):
+        ours = {"kernel": getattr(kernels, kernel), "metric": metrics.linear(matrix)}
+        theirs = {"kernel": kernel, "metric": reference.linear(matrix)}
+        expected = reference.local_fit(rows, y, queries, 0.8, **theirs).mean
+        assert_close(jkr.kernel_estimate(rows, y, queries, 0.8, **ours), expected)
+
+
 @pytest.mark.parametrize("name", [name for name, case in METRICS.items() if case[-1] == 0])
 def test_a_polynomial_needs_offsets(name):
     with pytest.raises(ValueError, match="degree"):
@@ -195,7 +206,7 @@ def test_stderr_is_statsmodels_hc0():
     assert_close(fit.stderr[0, 0], peer.bse[0], 1e-5)
 
 
-@pytest.mark.parametrize("d", [3, 16, 70])
+@pytest.mark.parametrize("d", [3, 6, 16, 70])
 @pytest.mark.parametrize("gap", [0, 10, 1e4])
 def test_float32_gaussian_is_accurate(rng, d, gap):
     points = rng.normal(size=(1540, d)) + gap * rng.choice([-1, 1], (1540, 1))

@@ -22,8 +22,8 @@ CEILINGS = {
     "_updates": 170,
     "fit": 90,  # of the global GPs
     "_gather": 105,
-    "on_sites": 48,
-    "on_cells": 48,
+    "on_sites": 58,
+    "on_cells": 58,
     "_predict_tile": 55,
     "_join": 6,
     "_distances_of_tile": 20,

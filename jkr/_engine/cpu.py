@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkr._core.numerics import anywhere, is_traced, safe_sqrt
+from jkr._core.numerics import anywhere, safe_sqrt
 from jkr._engine.backend import on_cpu
 from jkr.metrics import EARTH_RADIUS_KM, haversine
 
@@ -107,22 +107,6 @@ def lapack(routine: Callable[..., Any], *matrices: Any) -> Any:
     if on_cpu():
         return jax.custom_batching.sequential_vmap(lambda each: routine(*each))(matrices)
     return routine(*matrices)
-
-
-def monomials(values: Any, exponents: np.ndarray) -> Any:
-    """`(m, Q, J)` products of powers of `(m, p, J)` values. XLA vectorises selects, not stacks."""
-    shape = (len(values), len(exponents), values.shape[2])
-    if not is_traced(values):
-        product = np.ones(shape, values.dtype)
-        for term, axis in zip(*np.nonzero(exponents)):
-            for _ in range(exponents[term, axis]):
-                product[:, term] *= values[:, axis]
-        return product
-    selected = jnp.ones(shape, values.dtype)
-    for axis, powers in enumerate(exponents.T):
-        for power in range(powers.max(initial=0)):
-            selected *= jnp.where(powers[:, None] > power, values[:, axis, None], 1)
-    return selected
 
 
 def ranks_roughly(m: int, n: int, k: int) -> bool:

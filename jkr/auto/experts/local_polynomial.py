@@ -9,7 +9,6 @@ from jaxtyping import Float
 
 from jkr._core.numerics import Array, is_traced, namespace, safe_divide, scan
 from jkr._engine.backend import tile_size
-from jkr._engine.cpu import monomials
 from jkr._engine.stages import stage
 from jkr._engine.tiles import on_one_device
 from jkr.auto.experts import Estimates
@@ -26,7 +25,7 @@ def _neighbor_counts(axes: int, on_cells: bool) -> tuple[int, ...]:
 
 
 def experts_on_a_level(axes: int) -> int:
-    return len(_neighbor_counts(axes, on_cells=True)) * len(set(_exponents(axes).sum(1)))
+    return len(_neighbor_counts(axes, on_cells=True)) * len(set(_powers(axes)))
 
 
 @stage
@@ -48,17 +47,15 @@ def _in_tiles(near: Neighborhood, on_cells: bool) -> Estimates:
     if not is_traced(near.y):
         return on_tile(near)
     _, J, p = near.offsets.shape
-    floats = 4 * len(_neighbor_counts(p, on_cells)) * len(_exponents(p)) * J
+    floats = 4 * len(_neighbor_counts(p, on_cells)) * len(_powers(p)) * J
     return on_one_device(on_tile, near, tile_size(floats))
 
 
 def _at_each_bandwidth(near: Neighborhood, on_cells: bool) -> Estimates:
     """Every bandwidth at every degree. With no offsets there is only degree 0."""
     xp, (_, distances, offsets, y, weights) = namespace(near.y), near
-    counts, exponents = (
-        np.array(_neighbor_counts(offsets.shape[2], on_cells)),
-        _exponents(offsets.shape[2]),
-    )
+    axes = offsets.shape[2]
+    counts, powers = np.array(_neighbor_counts(axes, on_cells)), _powers(axes)
     last = xp.maximum((near.indices >= 0).sum(1, keepdims=True), 1) - 1
     # A little past the k-th neighbour, so that ties on the rim keep a vote.
     h = 1.001 * xp.take_along_axis(distances, xp.minimum(counts, last), 1)
@@ -68,7 +65,7 @@ def _at_each_bandwidth(near: Neighborhood, on_cells: bool) -> Estimates:
     kernel = xp.maximum(1 - (distances[:, None] * inverse_h[..., None]) ** 2, 0) * weights[:, None]
 
     # All the bandwidths share the widest one's features; `scales` restores each one's own units.
-    linear, powers = offsets.swapaxes(1, 2) * safe_divide(1, widest)[..., None], exponents.sum(1)
+    linear = offsets.swapaxes(1, 2) * safe_divide(1, widest)[..., None]
     narrowing = safe_divide(widest, h, 1).clip(1, 1e6).ravel()
     # A slope from a few rows is held back. The widest fit's is free, so that a line stays a line.
     penalties = np.tile(0.01 * (counts < counts[-1]), len(h)).astype(h.dtype)
@@ -76,8 +73,10 @@ def _at_each_bandwidth(near: Neighborhood, on_cells: bool) -> Estimates:
     last_terms = np.flatnonzero(np.diff(powers, append=3))  # of each degree
 
     (m, H, J), P = kernel.shape, len(powers)
-    squares = monomials(linear, exponents[powers == 2])
-    features = xp.hstack([xp.ones_like(kernel[:, :1]), linear, squares])
+    squares = [
+        linear[:, i, None] * linear[:, i:_QUADRATIC_AXES] for i in range(min(axes, _QUADRATIC_AXES))
+    ]
+    features = xp.hstack([xp.ones_like(kernel[:, :1]), linear, *squares])
     weighted = (kernel[:, :, None] * features[:, None]).reshape(m, H * P, J)
     gram = (weighted @ features.swapaxes(1, 2)).reshape(m * H, P * P).T.reshape(P, P, m * H)
     ridge = xp.where(powers[:, None] > 0, penalties + 1e-5 * gram[0, 0], gram[0, 0] == 0)
@@ -91,11 +90,10 @@ def _at_each_bandwidth(near: Neighborhood, on_cells: bool) -> Estimates:
     return Estimates(smoothers @ y, variances, xp.tile(h, len(last_terms)))
 
 
-@functools.cache
-def _exponents(p: int) -> np.ndarray:
-    """`(P, p)`: the power of each offset in each term, by rising degree."""
-    linear, (i, j) = np.eye(p, dtype=int), np.triu_indices(min(p, _QUADRATIC_AXES))
-    return np.vstack([np.zeros((1, p), int), linear, linear[i] + linear[j]])
+def _powers(axes: int) -> np.ndarray:
+    """`(P,)`: the degree of each term. Only the first few axes have quadratic ones."""
+    squared = min(axes, _QUADRATIC_AXES)
+    return np.repeat([0, 1, 2], [1, axes, squared * (squared + 1) // 2])
 
 
 def _first_columns(gram: Float[Array, "P P batch"]) -> Float[Array, "P P batch"]:
